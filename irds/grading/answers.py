@@ -59,16 +59,21 @@ _TOKEN = re.compile(
     r"""(?P<maths> \$\$[^$]+\$\$ | \\\[.+?\\\] | \\\(.+?\\\) | \$(?!\s)[^$\n]+(?<!\s)\$(?!\d)
         | \\(?:text\w*|mathrm|mbox|begin|end)\{[^{}]*\} | \\[a-zA-Z]+ | \\.
         | (?:sqrt|pi|a?sin|a?cos|a?tan|cot|sec(?=\s?\()|ln|log|exp|inf|infinity|oo)(?![a-zA-Z])
-        | (?<=\s)(?:hundred|thousand|[mb]illion|trillion|percent|squared|cubed|[ap]\.?m)\b
-        | (?<=\s)(?:and|or)(?=\s+(?:[-−$\\(√]|\d|[a-z]\s?[=<>≤≥]))
+        | (?<=\s)(?:hundred|thousand|[mb]illion|trillion|percent|squared|cubed|[ap]\.?m|and\ a\ half)\b
+        | (?<=\d\s)(?:plus|minus|times|over|divided\ by)(?=\s\d)
+        | (?<=\s)(?:and|or)(?=\s+(?:[-−$\\(√]|\d|[a-z]\s?[=<>≤≥]|[A-E]\b))
         | (?<=[\d)}^+*/=(-])[a-z]{2}\b | (?<=[+*/=]\s)[a-z]{2}\b | [a-zA-Z]{2}(?=\s?[=^+]) )
       | (?P<stop> \n | [.!;:](?=[\s*"”]|$) | \.(?=[A-Za-z.]) | \? | [—<](?=/|\s?[a-zA-Z]{3}) | `
-        | (?<=[\d%$*])\s+\((?=[^()]*(?:[a-zA-Z]{2}|\d\s?[-+*x×/=]\s?\d|$)) | \b(?:a|I)\s+(?=[a-z]{2}) | [^\W\d_π]{2,} )
+        | (?<=[\d%$*])\s+\((?=[^()]*(?:[a-zA-Z]{2}|\d\s?[-+*x×/=]\s?\d|$))
+        | \b(?:a|I)\s+(?=[a-z]{2}) | [^\W\d_πθαβλω²³¹⁰-⁹¼-¾⅐-⅞]{2,} )
       | .""",
     re.X | re.S,
 )
 _AFTERTHOUGHT = re.compile(r",\s+(?:and\s+)?[^,]*$")
-_COMPARISON = re.compile(r"\s*(?:or (?:more|less|fewer|greater|higher|lower)|(?:more|less|greater) than|times \d)")
+_COMPARISON = re.compile(
+    r"\s*(?:or (?:more|less|fewer|greater|higher|lower)|(?:more|less|greater) than|to \d|factorial|halves|thirds)"
+    r"|(?:hours?|minutes?|feet|foot),? (?:and )?\d+ (?:min|sec|inch)"
+)
 
 
 def leading_maths(text: str) -> str:
@@ -111,12 +116,13 @@ class Statement(NamedTuple):
     kind: str  # "box", "maths" or "words"
 
 
+# The opening look-ahead only saves time: it rejects most positions in one step.
 _MARKER = re.compile(
-    rf"""(?P<box>{_BOX.pattern}) | (?P<tag><answer>) | (?P<hashes>(?<!\#)\#{{4}}(?!\#))
+    rf"""(?=[\\<\#答]|an|fi|^) (?: (?P<box>{_BOX.pattern}) | (?P<tag><answer>) | (?P<hashes>(?<!\#)\#{{4}}(?!\#))
     | (?P<final_line>(?-i:^[ *]{{0,4}}A:))
     | \banswer(?: s?(?:\ to\ (?:the|this|your)\ (?:question|problem))?\**\ (?:is|are|(?:must|should|would|will)\ be)\b
                | s?[*}}]{{0,2}}\ ?[:：=] | (?<=final\ answer)\**(?=\r?\n) )
-    | (?:\bfinal\ result\ is\b | 答案[是为：:])""",
+    | (?:\bfinal\ result\ is\b | 答案[是为：:]) )""",
     re.I | re.M | re.X,
 )
 _FILLER = re.compile(
@@ -125,7 +131,9 @@ _FILLER = re.compile(
     re.I,
 )
 _SUPPOSED = re.compile(
-    r"\b(?:if|whether|suppose|assume|wrong|incorrect|n't think|not think)( that)?( the| my| our)? $", re.I
+    r"\b(?:if|whether|suppose|assume|check|verify|test|wrong|incorrect|n't think|not think)"
+    r"( that)?( the| my| our)? $",
+    re.I,
 )
 _HEADING = re.compile(r"\d+[.):]\s+\S")
 _MAX_STATEMENTS = 200
@@ -168,12 +176,13 @@ def _statements(text: str) -> list[Statement]:
 
 # %% ../../nbs/grading/01_answers.ipynb #34ec97c5
 _ALTERNATIVE = re.compile(
-    r"\b(?:or|alternatively|alternative answer|maybe|perhaps|possibl[ey]|possibility|might|otherwise|(?:could|may|can) (?:also )?be)\b",
+    r"\b(?:if (?:not|that)|alternatively|alternative answer|maybe|perhaps|possibl[ey]|possibility|might|otherwise"
+    r"|(?:could|may|can) (?:also )?be)\b",
     re.I,
 )
 _CORRECTION = re.compile(
-    r"\b(?:wait|actually|mistake\w*|wrong|incorrect|error|oops|sorry|correct(?:ed|ion|ing| answer)|instead|no|not|forgot"
-    r"|mis(?:count|read|calculat)\w*|re-?(?:check|comput|calculat|do)\w*)\b",
+    r"\b(?:wait|actually|mistake\w*|wrong|incorrect|error|oops|sorry|correct(?:ed|ion|ing| answer)|instead"
+    r"|no(?=[,:.])|not (?:right|correct)|forgot|mis(?:count|read|calculat)\w*|re-?(?:check|comput|calculat|do)\w*)\b",
     re.I,
 )
 _WORKING = re.compile(r"\d ?(?:[-+*/×=]|\\times|\\cdot) ?\d|\b(?:so|thus|hence|therefore|then|finally|total)\b", re.I)
@@ -183,17 +192,19 @@ _NEARBY_CHARS = 120
 def _stand_together(text: str, earlier: Statement, later: Statement) -> bool:
     between = text[earlier.end : later.start]
     lead_in = re.split(r"[.!?]\s", between[-60:])[-1]
+    if _ALTERNATIVE.search(lead_in):
+        return True
     if _CORRECTION.search(between):
         return False
-    if _ALTERNATIVE.search(lead_in):
+    if re.search(r"\bor\b", lead_in, re.I) and (len(between) <= _NEARBY_CHARS or lead_in.startswith("Or")):
         return True
     is_final = [("final" in text[max(each.start - 30, 0) : each.start].lower()) for each in (earlier, later)]
     return len(between) <= _NEARBY_CHARS and not _WORKING.search(between) and is_final != [False, True]
 
 
 _OR_ELSE = re.compile(
-    r"(?:\\[)\]]|[ $*,.(]){0,6}(?:[a-z]{1,12},? ){0,2}?(?:or|maybe|perhaps|possibly)\b"
-    r"(?:,? (?:maybe|perhaps|possibly|else|it|is|could|might|be)\b){0,4},? (?=[-$\\\d])",
+    r"(?:\\[)\] ]|\\text\{|\\quad|[ $*,.;(]){0,6}(?:[a-z]{1,12},? ){0,2}?(?:or|maybe|perhaps|possibly)\b"
+    r"(?:,? (?:maybe|perhaps|possibly|else|it|is|could|might|be)\b){0,4}[,} ]{1,3}(?=[-$\\\d])",
     re.I,
 )
 
@@ -216,7 +227,7 @@ _NEW_QUESTION = re.compile(r"^[#* ]{0,8}(?:Q|Question|Problem|Exercise|Human|Use
 def stated_answers(completion: str) -> tuple[str, ...]:
     """The distinct answers that a completion ends up standing by, in order: usually one, or none."""
     text = after_reasoning(completion)
-    first = _MARKER.search(text)
+    first = _MARKER.search(text) if _NEW_QUESTION.search(text) else None
     run_on = _NEW_QUESTION.search(text, first.end()) if first else None
     answers = (run_on and list(_standing(text[: run_on.start()]))) or list(_standing(text))
     return tuple(dict.fromkeys(answer.strip() for answer in reversed(answers) if answer.strip()))

@@ -23,15 +23,15 @@ from .notation import plain_number, quick_verdict, rounds_to, split_unit
 
 # %% ../../nbs/grading/03_equivalence.ipynb #de398cca
 def forbid_python() -> None:
-    """From now on, SymPy in this process evaluates no string but a numeral."""
+    """From now on, SymPy in this process evaluates no string but a numeral or a bare name, which SymPy itself needs."""
     evaluate = sympy_parser.parse_expr
 
-    def numerals_only(text: str, *args: Any, **kwargs: Any) -> Any:
-        if not re.fullmatch(r"[-+]?[\d.]+(?:[eE][-+]?\d+|/\d+)?", text):
-            raise ValueError("only numerals are evaluated")
+    def inert_only(text: str, *args: Any, **kwargs: Any) -> Any:
+        if not re.fullmatch(r"[-+]?[\d.]+(?:[eE][-+]?\d+|/\d+)?|[^\W_]\w*", text):
+            raise ValueError("only numerals and names are evaluated")
         return evaluate(text, *args, **kwargs)
 
-    sympy_parser.parse_expr = numerals_only
+    sympy_parser.parse_expr = inert_only
 
 # %% ../../nbs/grading/03_equivalence.ipynb #5a01d6cd
 _MAX_EXPONENT = 10**6
@@ -46,15 +46,27 @@ def _refuse_huge(expression: Any) -> None:
                 raise OverflowError("the number is too large to compute")
 
 
+# The parser reserves these for an exponent, a function and a differential, so rare letters stand in for them.
+_STAND_INS = {"E": r"\Upsilon ", r"\gamma": r"\upsilon ", "d": r"\Xi "}
+
+
+def _free_reserved_letters(text: str) -> str:
+    if re.search(r"\\int|\\frac\{d[^{}]*\}\{d|\\text|\\begin|\dE[-+]?\d", text):
+        return text
+    return re.sub(r"_\{[^{}]*\}|\\[a-zA-Z]+|[Ed]", lambda token: _STAND_INS.get(token[0], token[0]), text)
+
+
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Any:
     """The whole of a standardised answer as a SymPy object; None if any of it is not mathematics."""
     if (number := plain_number(text)) is not None:
         return sympy.Rational(number.numerator, number.denominator)
+    text = _free_reserved_letters(text)
     text = re.sub(r"(\d+(?:\.\d+)?) ?°", r"(\\frac{\1\\pi}{180})", text)
     text = re.sub(r"(\d+(?:\.\d+)?)e([-+]?\d+)", r"(\1\\cdot 10^{\2})", text) if "." in text else text
     # The parser reads "2(3)" as the mixed number 2 + 3, and drops a subscript that follows a number.
     text = re.sub(r"(?<=[\d)]) ?(?=\([^a-zA-Z]*\))", r"\\cdot ", text)
+    text = re.sub(r"\\sqrt\[([3579])\] ?\{ ?-(\d+)\}", r"(-\\sqrt[\1]{\2})", text)  # The real root is meant.
     if re.search(r"\d ?_|\d \d", text):
         return None
     try:
@@ -65,6 +77,7 @@ def parse(text: str) -> Any:
         raise
     except Exception:  # The parser has no error class of its own.
         return None
+    parsed = parsed.as_immutable() if isinstance(parsed, sympy.MatrixBase) else parsed
     if not isinstance(parsed, sympy.Basic):
         return None
     _refuse_huge(parsed)
@@ -153,6 +166,10 @@ def _members(text: str) -> list[str]:
     inner = _inside(text, r"\\\{", r"\\\}")
     if plain_number(split_unit(text)[0].removesuffix("%")) is not None:
         return [text]
+    if named := re.fullmatch(r"\(([a-z, ]+)\) ?= ?\(([^()]+)\)", text):
+        names, values = named[1].split(","), split_outside_brackets(named[2], ",")
+        if len(names) == len(values):
+            return [f"{name.strip()}={value}" for name, value in zip(names, values, strict=True)]
     members: list[str] = []
     for member in filter(None, split_outside_brackets(text if inner is None else inner, ",")):
         pieces = re.split(r"\\pm(?![a-z])", member)
@@ -196,7 +213,8 @@ def _same_equation(gold: list[str], answer: list[str]) -> bool:
         # "a + b = 7" answers "find a + b", but a bare 7 does not answer "find the line x + y = 7".
         is_quantity = len(gold) == 1 and answer[-1] != "0" and re.fullmatch(r"[a-zA-Z+ ]+", left)
         return bool(_NAME.fullmatch(left) or is_arithmetic or is_quantity) and same_answer(gold[-1], answer[-1])
-    if gold[0].replace(" ", "") == answer[0].replace(" ", "") and same_answer(gold[-1], answer[-1]):
+    names = {re.sub(r"^[a-z]\(x\)$", "y", sides[0].replace(" ", "")) for sides in (gold, answer)}
+    if len(names) == 1 and same_answer(gold[-1], answer[-1]):
         return True
     sides = [parse(side) for side in (gold[0], gold[-1], answer[0], answer[-1])]
     return all(isinstance(side, sympy.Expr) for side in sides) and _proportional(
@@ -252,6 +270,12 @@ def _same_in_order(gold: Sequence[str], answer: Sequence[str]) -> bool:
     return len(gold) == len(answer) and all(map(same_answer, gold, answer))
 
 
+def _same_matrix(gold: str, answer: str) -> bool:
+    """For matrices that are not written out, such as one with a factor in front."""
+    first, second = parse(gold), parse(answer)
+    return first is not None and second is not None and _verified(first.doit(), second.doit())
+
+
 def _same_list(gold: list[str], answer: list[str]) -> bool:
     if len(gold) != len(answer):
         return False
@@ -277,6 +301,8 @@ def same_answer(gold: str, answer: str) -> bool:
     if _SET.search(gold) or _SET.search(answer):
         return _same_set(gold, answer)
     golds, answers = _members(gold), _members(answer)
+    if len(golds) == 1 < len(answers) == gold.count(",") + 1 and plain_number(gold) is not None:
+        golds = gold.split(",")  # "60,120" was a list after all.
     gold_entries, answer_entries = _entries(gold), _entries(answer)
     if len(golds) > 1 and len(answers) > 1:
         return _same_list(golds, answers)
@@ -296,4 +322,6 @@ def same_answer(gold: str, answer: str) -> bool:
         return _same_equation(gold_sides, answer_sides)
     if gold_entries and answer_entries:
         return gold_entries[0] == answer_entries[0] and _same_in_order(gold_entries[1], answer_entries[1])
+    if "\\begin" in gold and "\\begin" in answer:
+        return _same_matrix(gold, answer)
     return not (gold_entries or answer_entries) and _same_expression(split_unit(gold)[0], split_unit(answer)[0])

@@ -46,10 +46,12 @@ def _brace_arguments(text: str) -> str:
 
 # %% ../../nbs/grading/02_notation.ipynb #1093b652
 _FUNCTIONS = "(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|ln|log|exp"
+_OPERATORS = {"plus": "+", "minus": "-", "times": "*", "over": "/", "divided by": "/"}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<=\d)(?:,\\! ?|\{,\}|\\,|\\ )(?=\d{3}(?!\d))", ""),
-    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (r"^(-?\d+)\{,\}(?=\d)", r"\1."),
+    (r"\{,\}", ","),
     (r"\\\\|\\[,;:! ]|~|\\q?quad", lambda match: {"\\\\": "\\\\ ", "\\!": ""}.get(match[0], " ")),
     (r"\\?\$|\\[()\[\]]|\\(?:left|right)(?:\.|(?![a-z]))|\\(?:displaystyle|[bB]igg?[lr]?|rm|bf)(?![a-z])", ""),
     (r"\s+", " "),
@@ -63,9 +65,11 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\rangle", ")"),
     (r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|underline)(?![a-z]) ?", ""),
     (r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|it|sf)|mbox) ?\{", r"\\text{"),
-    (r"\\text\{ ?\}", " "),
-    (r"\\text\{ ?([ie]|[^{}]*\d[^{}]*|%|\\%|,) ?\}", r" \1 "),
-    (r"(?:, ?)?(?:\\text\{,? ?(?:and|or) ?\}|(?<![a-zA-Z])(?:and|or)(?![a-zA-Z])(?! (?:more|less|fewer)))|;", ", "),
+    (r"\\text\{ ?\}|(?<=,)\{\}", " "),
+    (r"\\text\{ ?([iexyz]|[^{}\d,]*[\d,][^{}]*|%|\\%) ?\}", r" \1 "),
+    (r"^(-?\d+) and (?:a half|(\d+/\d+)$)", lambda match: f"{match[1]} {match[2] or '1/2'}"),
+    (r"(?<=\d) (plus|minus|times|over|divided by) (?=\d)", lambda match: _OPERATORS[match[1]]),
+    (r"(?:, ?)?(?:(?:\\text)?\{ ?(?:and|or) ?\}|(?<![a-zA-Z])(?:and|or)(?![a-zA-Z])(?! (?:more|less|fewer)))|;", ", "),
     (r" ?(?:\\?%|\\text\{ ?percent ?\}|\bpercent\b)", "%"),
     (rf"(?<=\d) ?(?:\\text\{{ ?)?({'|'.join(_SCALES)})\b(?:[a-z ]*\}})?", lambda match: f"e{_SCALES[match[1]]}"),
     (r" ?(?:\\text\{ ?)?\b(squared|cubed)\}?(?= ?$)", lambda match: "^2" if match[1] == "squared" else "^3"),
@@ -73,7 +77,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<![\\a-zA-Z])(?:infinity|inf|oo)(?![a-zA-Z])", r"\\infty"),
     (r"\+ ?(?=\\infty)", ""),
     (rf"\\((?>{_FUNCTIONS}|pi|cdot|times|pm))(?=[a-zA-Z](?![a-zA-Z]))(?<!\\cdot(?=s))", r"\\\1 "),
-    (r"\\(?:ldots|cdots|dots)$|(?<=\d)\.\.\.$", ""),
+    (r"(\.\d+) ?(?:\\[lc]?dots|\.\.\.)$", r"\1"),
     (r"\^ ?\{ ?\\circ ?\}|\^ ?\\circ|\\degree", "°"),
     (r"\\frac ?([^{\\ ]) ?", r"\\frac{\1}"),
     (r"(\\frac ?\{(?:[^{}]|\{[^{}]*\})*\}) ?([\da-zA-Z])", r"\1{\2}"),
@@ -93,6 +97,13 @@ _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REW
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}.*\\end\{[pb]?matrix\}")
 
 
+def _restore_rows(matrix: re.Match[str]) -> str:
+    """Some published golds have had each run of backslashes cut to one, and so have lost their row breaks."""
+    if "\\\\" in matrix[0]:
+        return matrix[0]
+    return re.sub(r"\\(?=[-\d])|(?<=[\d}])(?<!matrix\})(?=\\frac)", r"\\\\ ", matrix[0])
+
+
 @lru_cache(maxsize=50_000)
 def standardise(answer: str) -> str:
     """The answer as tidy LaTeX, without delimiters, spacing commands or fonts."""
@@ -103,8 +114,7 @@ def standardise(answer: str) -> str:
         text = re.sub(r"\\\\(?=[a-zA-Z])", r"\\", text)  # Escaped twice on its way through JSON.
     for pattern, replacement in _COMPILED:
         text = pattern.sub(replacement, text)
-    # Some published golds have lost one backslash from each row break.
-    text = _MATRIX.sub(lambda matrix: re.sub(r"(?<!\\)\\(?=[-\d])", r"\\\\ ", matrix[0]), text)
+    text = _MATRIX.sub(_restore_rows, text)
     text = _brace_arguments(text).strip(" .,")
     while text.startswith("{") and closing_brace(text, 0, len(text)) == len(text) - 1:
         text = text[1:-1].strip(" .")
@@ -118,8 +128,13 @@ _UNIT_NAMES = (
 )
 _UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split("|") for name in names.split()}
 _SHORT_UNITS = "|".join([*(name for name in _UNITS if len(name) == 2), r"[ap]\.m\.?", "m/s", "sq", "th|st|nd|rd"])
-_UNIT_PART = rf"\\text\{{[^{{}}]*\}}|°(?: ?[CF]\b)?|(?<= )(?:[a-z]{{3,}}+|(?i:{_SHORT_UNITS})\b)|(?:[ck]m|kg|ft|th|st|nd|rd|[ap]m)\b"
-_UNIT = re.compile(rf"(?<=[\d}})\]a-z]) ?(?>{_UNIT_PART})(?>[ /.]|\\cdot|\^\{{-?\d\}}|{_UNIT_PART}|(?<=/)[a-z]+)*+$")
+_UNIT_PART = (
+    rf"\\text\{{[^{{}}]*\}}|°(?: ?[CF]\b)?|(?<= )(?:(?=[a-z]*[aeiou]|mph|lbs|hrs)[a-z]{{3,}}+|(?i:{_SHORT_UNITS})\b)"
+    r"|(?<=\d)(?:[ck]m|kg|ft|th|st|nd|rd|[ap]m)\b"
+)
+_UNIT = re.compile(
+    rf"(?:(?<=[\d}})\]])|(?<=\\pi)) ?(?>{_UNIT_PART})(?>[ /.]|\\cdot|\^\{{-?\d\}}|{_UNIT_PART}|(?<=/)[a-z]+)*+$"
+)
 _QUALIFIER = re.compile(
     r"\b(?:not|no|more|less|fewer|least|most|than|maybe|wrong|incorrect|factorial|half|halves|thirds?)\b"
 )
@@ -175,17 +190,23 @@ def rounds_to(decimal: str, value: Fraction) -> bool:
     return abs(Fraction(decimal) - value) < max(Fraction(1, 10 ** len(match[2])), noise)
 
 # %% ../../nbs/grading/02_notation.ipynb #c7035f70
-_NUMBER_NAMES = "zero one two three four five six seven eight nine ten eleven twelve"
+_NUMBER_NAMES = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen twenty"
+)
 _NUMBER_WORDS = {name: str(number) for number, name in enumerate(_NUMBER_NAMES.split())}
 
 
 def _as_words(text: str) -> str | None:
     bare = re.sub(r"\\text(?=\{)|[{}]", "", text).strip(" .\"'")
     if choice := re.fullmatch(r"\( ?([A-Za-z]) ?\)|([A-Za-z])\)?", bare):
-        return (choice[1] or choice[2]).lower()
+        letter = choice[1] or choice[2]
+        return letter.lower() if letter in "ABCDE" else letter  # An option has no case, but R and r differ.
     is_words = re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '.]|(?<=\w\w)-)*", bare)
     # Short runs of letters, such as "ab", are products of variables unless they are marked as text.
-    if is_words and ("\\text" in text or re.search(r"[^\W\d_]{4}|^(?i:yes|no|odd|one|two|six|ten)$", bare)):
+    if is_words and (
+        "\\text" in text or re.search(r"[^\W\d_]{4}|^[A-Z][a-z]{2}$|^(?i:yes|no|odd|one|two|six|ten)$", bare)
+    ):
         return re.sub(r"^(?:the|an?) |[ '.-]", "", bare.lower())
     return None
 
@@ -244,6 +265,8 @@ def quick_verdict(gold: str, answer: str) -> bool | None:
         and "=" not in gold + answer
     ):
         return words == re.sub(r"\\text|[{} ]", "", answer if gold_words else gold).lower()
+    if answer.endswith(("+", "-", "*", "/", "=")):
+        return False
     if plain_number(gold) is not None:
         answer = re.sub(r"(?<=\d) [mgsLNJVWK](?:\^\{[23]\})?$", "", answer)  # Against a number, this is no variable.
     gold, answer = _squeeze(gold), _squeeze(answer)

@@ -1,0 +1,438 @@
+"""The verifier's rules, its limits, and the places that it must work from. The labels here are model-written."""
+
+import json
+import multiprocessing
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from irds.grading import workers
+from irds.runs.messages import IrdsError
+from irds.verifier import VerifierWarning, equivalent, gold_faults, grade, is_correct, last_boxed
+
+FORMULA = (r"\boxed{(x+1)^2}", "x^2+2x+1")
+# Small to write, and beyond any time limit to expand.
+SLOW_GOLD, SLOW_ANSWER = "(a+b+c+d+1)^{400}", "(a+b+c+d+1)^{398}((a+b)^2+2(a+b)(c+d+1)+(c+d+1)^2)"
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+def box(answer):
+    return rf"So the result is $\boxed{{{answer}}}$."
+
+
+def python(script, **options):
+    return subprocess.run([sys.executable, *script], capture_output=True, text=True, timeout=120, check=True, **options)
+
+
+@pytest.mark.filterwarnings("ignore::irds.verifier.VerifierWarning")
+@pytest.mark.parametrize(
+    "case", read_lines(Path(__file__).parent / "data/verifier_cases.jsonl"), ids=lambda c: c["kind"]
+)
+def test_known_hard_case(case):
+    assert is_correct(case["completion"], case["gold"]) is case["correct"]
+
+
+# Each gold, the answers that equal it, and the answers that do not.
+ANSWERS = [
+    (
+        "025",
+        ["25", "25.0", "+25", r"\text{25}", "x = 25", "5^2", "20 + 5 = 25", r"\mathbf{25}"],
+        ["250", "-25", "25x", "25!"],
+    ),
+    (
+        "12",
+        [r"12 \text{ cm}^2", r"\$12.00", r"12^\circ", "12 m", r"12\text{th}", r"\{12\}", "twelve", "3(4)"],
+        ["1 2", r"12\pi"],
+    ),
+    (
+        "12",
+        [r"\text{12 apples}", r"\boxed{12}"],
+        [r"12 \text{ or more}", r"12\text{ million}", r"\text{not } 12", "x > 12", r"\pm 12"],
+    ),
+    (
+        "6",
+        [r"\sqrt{36}", "3!", r"\binom{4}{2}", r"\log_2 64", "a + b = 6"],
+        [r"6\sqrt(5)", r"6\sqrt{", r"6 \foo", "6 +", "6i", "6:00"],
+    ),
+    (
+        "0",
+        ["-0", "0.0", r"\sin \pi", r"\sin^2 1 + \cos^2 1 - 1"],
+        ["5x-7y+11z+4=0", "x+y=0", "10^{-200}", r"e^{-400}", "0.0000001"],
+    ),
+    (
+        "4.5e33",
+        [r"4.5\times10^{33}", r"45 \cdot 10^{32}", "4.5 × 10³³", "4.5E+33", "4.5 x 10^33"],
+        [r"4.5\times10^{32}", "4.5"],
+    ),
+    ("1e-9", ["10^{-9}", "0.000000001", r"1 \times 10^{-9} \mathrm{~m}"], ["2e-9", "0", r"\frac{1}{2^{30}}"]),
+    ("2^{4950}", ["4^{2475}"], ["2^{4950}+1", "2^{4951}"]),
+    (r"\frac{1}{2004!}", [r"\frac{1}{2004 \cdot 2003!}"], [r"\frac{1}{2006!}", "0"]),
+    (r"\frac{x}{10^{30}}", ["10^{-30} x"], [r"\frac{2x}{10^{30}}"]),
+    (
+        r"\frac{1}{3}",
+        ["1/3", r"\tfrac13", "0.333333", r"0.\overline{3}", "⅓", "2/6", "1:3"],
+        ["0.33", "0.3333", "3", "1/0"],
+    ),
+    (
+        r"\sqrt{2}",
+        ["1.41421356", "√2", "sqrt(2)", "2^(1/2)", r"\frac{2}{\sqrt2}", r"\sqrt2 \approx 1.41"],
+        ["1.41", "2"],
+    ),
+    ("0.30000000000000004", ["0.3"], ["0.31"]),
+    (r"-1\frac{2}{3}", ["-5/3", "-1 2/3", r"-\frac{5}{3}"], ["-1/3", "-2/3", "-12/3"]),
+    ("1,000,000", ["1000000", r"1{,}000{,}000", r"1\,000\,000", "1 000 000", "1 million", "10^6"], ["1", "1000"]),
+    (r"35\%", ["35", "0.35", "35 percent", r"\frac{7}{20}", r"35.0\,\%"], [r"0.35\%", "3500", "3.5"]),
+    (r"5\text{ cm}", ["5", r"5\text{ centimeters}", "5cm"], [r"5\text{ m}", r"6\text{ cm}"]),
+    ("2104_5", ["2104", "2104_{5}"], ["2104_6", "2103_5"]),
+    (r"4:40 \text{ p.m.}", ["4:40", "4:40 PM", r"04\!:\!40"], [r"4:40\text{ a.m.}", "1:10", "4"]),
+    ("9:00", ["09:00", r"\text{9:00}"], ["3:00", "9:30"]),
+    ("1:2", ["2:4", r"\frac{1}{2}", "1 : 2"], ["2:1"]),
+    (r"\text{east}", ["East", r"\textbf{east}"], ["seat", "west", "east or west", r"\text{not east}"]),
+    (r"\text{(C)}", ["C", "(C)", r"\textbf{(C)}\ 12", r"\text{C}"], ["B", "A, C", r"\text{(C) or (D)}"]),
+    ("-2", [r"\sqrt[3]{-8}"], ["-2 xyz", r"-2\mathrm{x}", r"-2, \ldots"]),
+    (
+        r"\begin{pmatrix}\frac{1}{2}\frac{3}{2}\end{pmatrix}",
+        [r"\frac12\begin{pmatrix}1\\3\end{pmatrix}", "(0.5, 1.5)"],
+        [r"\frac13\begin{pmatrix}1\\3\end{pmatrix}", "3/4"],
+    ),
+    (r"2dx + \gamma E_1", [r"E_{1} \gamma + 2xd"], [r"2dx + \gamma E_2"]),
+    ("3+4i", ["4i+3", "(2+i)^2"], ["3-4i", "3"]),
+    ("2 n", ["2n", "n+n"], ["2", "2m"]),
+    ("abc", ["cba", r"a \cdot b c"], ["ab"]),
+    (r"\sin 2x", [r"2\sin x\cos x", r"2\sinx\cosx", "sin(2x)"], [r"2\sin x"]),
+    (r"\cos 20^\circ", [r"\sin 70^\circ", r"\cos\frac{\pi}{9}"], [r"\cos 40^\circ"]),
+    ("|x|", [r"\left| -x \right|"], ["x"]),
+    (r"\frac{n(n-1)}{2}", [r"\binom{n}{2}", "(n^2-n)/2", "0.5n^2-0.5n"], [r"\frac{n(n+1)}{2}"]),
+    (r"\infty", ["∞", r"+\infty", "infinity"], [r"-\infty", "1/0"]),
+    ("y = 2x + 3", ["2x+3", "y-2x=3", "2x - y + 3 = 0", "3+2x=y"], ["y=2x", "3", "z=2x+3"]),
+    ("x^2+y^2=25", ["y^2+x^2-25=0", r"\frac{x^2}{25}+\frac{y^2}{25}=1"], ["25", "x^2-y^2=25", "0=0"]),
+    ("$f(x)=x+22$", ["x+22", "f(x) = 22 + x"], ["22", "f(x)=x"]),
+    ("k=5, 6, 7", ["7, 6, 5", r"k \in \{5,6,7\}", "k=5, k=6, k=7"], ["7", "5, 6", "5, 6, 7, 8", "k=4, 6, 7"]),
+    ("x=1, y=2", ["y=2, x=1", "(1, 2)", "1, 2", "(x, y) = (1, 2)"], ["x=2, y=1", "2, 1"]),
+    ("$-1$,$2$,$-2$", [r"-2, -1 \text{ and } 2", r"\pm 2, -1", r"\{2, -2, -1\}"], ["-2", "-1, 2, 2"]),
+    ("60,120", [r"120^\circ, 60^\circ", "60120"], ["60", "120"]),
+    ("(3,2),(-3,2)", [r"(-3, 2) \text{ and } (3, 2)", r"(\pm 3, 2)"], ["(2,3),(2,-3)", "(3,2)"]),
+    (
+        "(1, 2)",
+        ["1, 2", "x=1, y=2", r"\begin{pmatrix}1\\2\end{pmatrix}", "1<x<2"],
+        ["(2, 1)", "[1, 2]", "2, 1", "2", "(1,2,3)"],
+    ),
+    (
+        r"[-2, 7)",
+        [r"-2 \le x < 7", r"x \in [-2,7)", r"x \ge -2 \text{ and } x < 7", "7 > x ≥ -2"],
+        ["-2 < x < 7", "[-2,7]"],
+    ),
+    (
+        r"(-\infty,-2]\cup[3,\infty)",
+        [r"x \le -2 \text{ or } x \ge 3", r"[3,\infty)\cup(-\infty,-2]"],
+        [r"[3,\infty)", "x<-2, x>3"],
+    ),
+    (r"(-\infty,1)\cup(1,\infty)", [r"x \neq 1", r"\mathbb{R} \setminus \{1\}"], [r"x \neq 2", r"\mathbb{R}"]),
+    (
+        r"x \geq \frac12",
+        [r"2x \ge 1", r"[0.5, \infty)", r"0.5 \le x", r"\{x \mid x \ge 0.5\}"],
+        ["x > 0.5", r"y \ge 0.5", "0.5"],
+    ),
+    (r"s^2\le8r^2", [r"8r^2 \ge s^2"], [r"s^2 \ge 8r^2", "s^2<8r^2"]),
+    (
+        r"\begin{pmatrix}1&2\-3&4\end{pmatrix}",
+        [r"\begin{bmatrix} 1 & 2 \\ -3 & 4.0 \end{bmatrix}"],
+        [r"\begin{pmatrix}1&-3\\2&4\end{pmatrix}"],
+    ),
+]
+
+
+@pytest.mark.parametrize(("gold", "right", "wrong"), ANSWERS, ids=[row[0] for row in ANSWERS])
+def test_equal_answers_are_accepted_and_near_misses_are_not(gold, right, wrong):
+    verdicts = grade([box(answer) for answer in right + wrong], [gold] * len(right + wrong))
+    expected = dict.fromkeys(right, True) | dict.fromkeys(wrong, False)
+    assert {
+        answer: verdict
+        for answer, verdict in zip(right + wrong, verdicts, strict=True)
+        if verdict is not expected[answer]
+    } == {}
+
+
+STATES_12 = [
+    "The answer is 12.\n\nThe sum of 5 and",
+    "The answer is  12\n\nExplanation: 5 + 8",
+    "The answer is 12.The sum",
+    "The answer is 12.\n\nThe answer is 1",
+    "The answer is 12. The answer is correct.",
+    "The answer is 12!",
+    "The answer is 12 (3 x 4).",
+    "The answer is 12 (since 3 boxes hold 4).",
+    "The answer is 12, because 5 + 7 = 12.",
+    "The answer is 12, and 5 are left over.",
+    "The answer is 12 a day, for 5 days.",
+    "The answer is 12 - the sum of 5 and 7.",
+    "The answer is 5 + 7 = 12.",
+    "The answer is 3 x 4 = 12 apples.",
+    "The answer is $12 and she keeps $5.",
+    "The answer is: **12**",
+    "the final answer is $12$. I hope it is correct.",
+    "The answer is \\( x = 12 \\).",
+    "The answer is:\n\\[\n12\n\\]",
+    "The answer is 12 km/h.",
+    "The answer is 12.<|im_end|>",
+    "**Final Answer**\n\n12",
+    "**Answer**: 12",
+    "ANSWER: 12",
+    "Answer: She has 12 apples.",
+    "Final Answer: The final answer is $12$.",
+    "<think>5</think><answer> 12 </answer>",
+    "<answer>\n\\boxed{12}\n</answer>",
+    "<answer>The answer is 12</answer>",
+    "3 * 4 = <<3*4=12>>12\nA: 12\n",
+    "#### 1. Multiply\n3 * 4\n#### 12",
+    "\\boxed{12}\n\n#### 2. Check\nIt holds.",
+    "\\boxed 12",
+    "\\fbox{12}",
+    r"Put the answer in \boxed{}. It is \boxed{12}.",
+    r"\boxed{\frac{24}{2}} = \boxed{12}",
+    r"It is \boxed{11}. Wait, I missed one. It is \boxed{12}.",
+    r"It is \boxed{11}. That is wrong; the answer is 12.",
+    r"The side is \boxed{3}, so the perimeter is \boxed{12}.",
+    "The answer is 12.\n\nQuestion: What is 2 + 3?\nThe answer is 5.",
+    "The answer is 12. If the answer is 13, the check fails.",
+    r"It is \boxed{12}. We check our answer: $12 + 1 = 13$.",
+    "答案是12。",
+]
+DOES_NOT_STATE_12 = [
+    "",
+    "12",
+    "She has 12 apples, and then",
+    "The answer is not 12.",
+    "The answer isn't 12.",
+    "The answer is less than 12.",
+    "The answer is 12 or more.",
+    "The answer is a multiple of 12.",
+    "The answer is between 12 and 15.",
+    "The answer is 12 or 13.",
+    "The answer is 13 or 12.",
+    "The answer is 12, or maybe 13.",
+    "The answer is 12 apples or 13 apples.",
+    "The answer is 11, 12, 13.",
+    "The answer is 12 1/2.",
+    "The answer is 12½.",
+    "The answer is 12.5",
+    "The answer is 12,000.",
+    "The answer is 12:30.",
+    "The answer is 12/5.",
+    "The answer is 12 thousand.",
+    "The answer is 12√2.",
+    "The answer is 12 pi.",
+    "The answer is 12 squared.",
+    "The answer is 12 plus 5.",
+    "The answer is 12 times 5.",
+    "The answer is 12 and a half.",
+    "The answer is 12 + 5 = 17.",
+    "The answer is 12 +",
+    "The answer is -12.",
+    "The answer is 12?",
+    "The answer is 12; or 13.",
+    "The answer is 12 hours and 20 minutes.",
+    r"\boxed{12}\text{ or }13",
+    "The answer is 13.\n\nThe sum of 5 and 7 is 12",
+    "The answer is 13. The answer is 12.",
+    "Let me check whether the answer is 12",
+    "A: 12\nB: 13",
+    "#### 12. Conclusion\nUnclear.",
+    r"\boxed{12",
+    r"\boxed{12} or 13",
+    r"\boxed{12}, \boxed{13}",
+    "\\boxed{11}\n\\boxed{13}\n\\boxed{12}",
+    r"Either \boxed{13} or, if not, \boxed{12}.",
+    r"It is \boxed{13}, but I am not sure. It could also be \boxed{12}.",
+    "It is \\boxed{13}. " + "The reasoning goes on. " * 20 + "Alternatively, \\boxed{12}.",
+    r"It is \boxed{12}. Wait, I missed one. It is \boxed{13}.",
+    r"<think>\boxed{12}</think>",
+    r"<think>\boxed{12}</think> I cannot tell.",
+    r"<think>a</think>\boxed{12}<think>or is it",
+    "<answer>12</answer><answer>13</answer>",
+]
+
+
+@pytest.mark.parametrize("completion", STATES_12)
+def test_a_stated_answer_counts(completion):
+    assert grade([completion] * 3, ["12", "5", "13"]) == [True, False, False]
+
+
+@pytest.mark.parametrize("completion", DOES_NOT_STATE_12)
+def test_a_mention_or_a_hedge_does_not(completion):
+    assert grade([completion], ["12"]) == [False]
+
+
+@pytest.mark.parametrize(
+    ("completion", "gold"),
+    [
+        ("The answer is Evelyn, who ran 5 miles.", r"\text{Evelyn}"),
+        ("The answer is yes.", "Yes"),
+        ("The answer is (B) 14.", "B"),
+        ("The answer is B.", r"\text{(B)}"),
+        ("The answer is 2x + 3y, as expected.", "3y+2x"),
+        ("The answer is (2, -3).", "(2,-3)"),
+        ("The answer is x = 3 or x = -1.", "-1, 3"),
+        ("The answer is 3, 4, and 5.", "3,4,5"),
+        ("The answer is 3π/4 radians.", r"\frac{3\pi}{4}"),
+        ("Answer: 2*sqrt(3)/3", r"\frac{2}{\sqrt3}"),
+        ("Answer: (1 + √5)/2", r"\frac{1+\sqrt5}{2}"),
+        ("Answer: x² − 1", "x^2-1"),
+        ("The answer is -$1,234.50.", -1234.5),
+        ("The answer is 4:30 p.m.", "4:30"),
+        ("The answer is 2 and 1/2 cups.", 2.5),
+        ("The answer is 1/2 or 0.5.", 0.5),
+        ("The answer is $5!$.", 120),
+        (r"x = \boxed{1} and y = \boxed{2}", "(1, 2)"),
+    ],
+)
+def test_other_kinds_of_answer_in_prose(completion, gold):
+    assert is_correct(completion, gold)
+
+
+def test_broken_golds_are_named_and_never_pay():
+    empty = ["", " \n", "$$", r"\text{}", r"\boxed{}"]
+    solution = "First we add 3 and 4 to get 7. Then we double it. The answer is 14."
+    broken = [r"\frac{", r"\frac{1}", r"\frac{1}{}", "{3", "(1, 2", "3 +", "???", "-", "nan", "N/A", "None", solution]
+    usable = ["0", "Evelyn", r"\text{none}", "[0, 1)", "]0, 1[", "A)", r"\frac\pi2", r"\{1\}", "undefined", r"\infty"]
+    assert gold_faults(empty) == ["empty gold"] * len(empty)
+    assert gold_faults(broken) == ["unparseable gold"] * len(broken)
+    assert gold_faults(usable) == [None] * len(usable)
+    assert set(grade([box(gold) for gold in empty + broken], empty + broken)) == {False}
+
+
+def test_two_golds_agree_in_either_order():
+    first, second = ["7", "0.5", "3", "", "x^2-1"], ["a+b=7", r"\frac12", "4", "0", "(x-1)(x+1)"]
+    assert equivalent(first, second) == equivalent(second, first) == [True, True, False, False, True]
+
+
+def test_last_boxed():
+    texts = [r"\boxed{1} \boxed{\frac{1}{2}}", r"\boxed{\{1\}}", r"\boxed{}", r"\boxed{1} \boxed{2", "3"]
+    assert [last_boxed(text) for text in texts] == [r"\frac{1}{2}", r"\{1\}", "", None, None]
+
+
+def test_lists_of_different_lengths_are_refused():
+    with pytest.raises(IrdsError, match="2 and 1"):
+        grade(["a", "b"], ["1"])
+
+
+def test_a_failure_is_not_a_wrong_answer(monkeypatch):
+    monkeypatch.setattr(workers, "CPU_SECONDS", 1.5)
+    assert grade([box(SLOW_ANSWER), FORMULA[0]], [SLOW_GOLD, FORMULA[1]]) == [None, True]
+    with pytest.warns(VerifierWarning, match="failed"):
+        assert is_correct(box("9^{9^{9^9}}"), 14) is False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
+def test_a_worker_has_a_memory_limit_and_is_replaced_if_it_dies():
+    assert is_correct(*FORMULA)
+    for worker in workers._idle:
+        assert psutil.Process(worker.process.pid).rlimit(psutil.RLIMIT_AS)[0] == workers.MEMORY_BYTES
+        worker.process.kill()
+        worker.process.wait()
+    assert is_correct(*FORMULA)
+
+
+def test_a_worker_that_cannot_start_is_an_error(monkeypatch):
+    workers.stop_workers()
+    monkeypatch.setattr(workers, "_BOOT", "import no_such_module")
+    with pytest.raises(IrdsError, match="no_such_module"):
+        is_correct(*FORMULA)
+
+
+@pytest.mark.parametrize("unit", [r"\boxed{", "answer is ", "#### ", "{", " ", "9", "$", "<think>", "answer: (", "\\"])
+def test_a_huge_completion_is_graded(unit):
+    assert grade([unit * (1_000_000 // len(unit)), unit * 200_000 + "</think>" + box(7)], ["7", "7"]) == [False, True]
+
+
+def test_text_is_never_run_as_python(tmp_path):
+    marker = tmp_path / "ran"
+    code = f"open('{marker}', 'w')"
+    completions = [
+        form % code for form in (r"\boxed{%s}", r"\boxed{\text{%s}+x}", "The answer is %s", r"\boxed{x|_{%s}}")
+    ]
+    assert True not in grade(completions, ["x+1"] * len(completions))
+    script = f"import sympy, irds.grading.equivalence as e; e.forbid_python(); sympy.sympify({code!r})"
+    with pytest.raises(subprocess.CalledProcessError):
+        python(["-c", script])
+    assert not marker.exists()
+
+
+def test_threads_get_their_own_verdicts():
+    with ThreadPoolExecutor(8) as threads:
+        verdicts = list(threads.map(lambda n: is_correct(box(f"{n}+x"), f"x+{n - n % 2}"), range(40)))
+    assert verdicts == [True, False] * 20
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_daemon_starts_its_own_worker():
+    assert is_correct(*FORMULA)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(is_correct, FORMULA)
+    assert is_correct(*FORMULA)
+
+
+def test_an_unguarded_script_stays_light_and_leaves_no_worker(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, sys\n"
+        "from irds import verifier\n"
+        f"print(verifier.is_correct(*{FORMULA!r}), 'sympy' in sys.modules or 'torch' in sys.modules)\n"
+        "print(verifier.workers._idle[0].process.pid, flush=True)\n"
+        "os._exit(0)\n"
+    )
+    verdict, is_heavy, pid = python([str(script)], cwd=tmp_path).stdout.split()
+    assert (verdict, is_heavy) == ("True", "False")
+    for _ in range(300):
+        try:
+            if psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE:
+                return
+            psutil.Process(int(pid)).wait(0.1)
+        except psutil.NoSuchProcess:
+            return
+        except psutil.TimeoutExpired:
+            continue
+    pytest.fail("the worker outlived its parent")
+
+
+@pytest.mark.parametrize(
+    "name", ["aime24", "aime25", "amc23", "gsm8k_test", "math500", "minerva_math", "olympiadbench"]
+)
+def test_benchmark_golds_accept_themselves_and_rarely_a_neighbour(shared_data, name):
+    golds = [
+        ", ".join(row.get("final_answer", []))
+        or str(row.get("answer", "")).split("####")[-1]
+        or last_boxed(row["solution"])
+        for row in read_lines(shared_data / "benchmarks" / f"{name}.jsonl")
+    ]
+    assert grade([box(gold) for gold in golds], golds).count(True) >= 0.99 * len(golds)
+    distinct = list(dict.fromkeys(golds))[:80]
+    assert grade([box(gold) for gold in distinct[1:]], distinct[:-1]).count(False) >= len(distinct) - 2
+
+
+def test_agreement_with_published_verdicts(shared_data):
+    rows = read_lines(shared_data / "rollouts" / "gsm8k_model_solutions.jsonl")
+    samples = [
+        (row["ground_truth"].split("A:")[-1], each) for row in rows for each in row.values() if isinstance(each, dict)
+    ]
+    verdicts = grade([each["solution"] for _, each in samples], [gold for gold, _ in samples])
+    agreed = sum(verdict == each["is_correct"] for verdict, (_, each) in zip(verdicts, samples, strict=True))
+    assert agreed >= 0.995 * len(samples)
+
+
+def test_worked_solutions_match_their_targets(shared_data):
+    truths = [
+        row["ground_truth"]
+        for row in pq.read_table(shared_data / "pools/math_train.parquet")["reward_model"].to_pylist()
+    ]
+    targets = [truth["target"] for truth in truths]
+    assert gold_faults(targets).count(None) >= len(targets) - 5
+    assert grade([truth["solution"] for truth in truths], targets).count(True) >= 0.995 * len(targets)
