@@ -27,7 +27,7 @@ BOUNDARY = re.compile(
 )
 STATED_ANSWER = re.compile(r"\\boxed|^####|\banswer\s*(?:is\b|:)|<answer>", re.M | re.I)
 SENTENCE_BREAK = re.compile(
-    r"(?:(?<=[.!?])|(?<=[.!?][\"')]))(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|vs|No|Jr)\.)(?<!^\d\.) +(?![a-z ])"
+    r"(?:(?<=[.?])|(?<=[a-z]{2}!)|(?<=[.?][\"')]))(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|vs|No|Jr)\.)(?<!^\d\.) +(?![a-z ])"
     r"|\n[ \t\r]*\n\s*|\n(?=[A-Z]|[-*•] |\d+\. )",
     re.M,
 )
