@@ -28,6 +28,8 @@ class Sampling:
 class Request:
     prompt_ids: Sequence[int]
     seeds: Sequence[int]
+    # Makes a guide for each completion. Given the last token (None at first), it rules tokens out of the logits.
+    new_guide: Callable[[], Callable[[int | None, Tensor], None]] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ def _sample_batch(
         torch.arange(len(prompt_of), device=device),
         torch.ones(len(prompt_of), dtype=torch.bool, device=device),
     )
+    guides = [request.new_guide and request.new_guide() for request in requests for _ in request.seeds]
     for step in range(limit):
+        for place, row in enumerate(rows.tolist() if any(guides) else ()):
+            if (guide := guides[row]) and running[place]:
+                guide(int(drawn[row, step - 1]) if step else None, logits[place])
         tokens = draw_tokens(logits, uniforms[rows, step], sampling)
         drawn[rows, step] = tokens.where(running, -1)
         running &= ~torch.isin(tokens, stop_ids)

@@ -8,7 +8,7 @@ __all__ = ['GROUP_SAMPLE', 'READS', 'ENDS', 'causal_strength', 'groups', 'by_out
 
 # %% ../../nbs/reflection/07_contrast.ipynb #b2c9b7c2
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,10 +47,12 @@ def _doings(trajectory: Trajectory) -> dict[str, tuple[int, int]]:
     if trajectory.actions:
         pieces = [(action.message, action.offset, f"{action.name} {action.arguments}") for action in trajectory.actions]
     else:
-        pieces = []
+        pieces, by_field = [], defaultdict(list)
+        for span in trajectory.spans:
+            by_field[span.message, span.field].append(span)
         for index in trajectory.turns:
             for name, text in fields(trajectory.messages[index]).items():
-                own = [span for span in trajectory.spans if (span.message, span.field) == (index, name)]
+                own = by_field[index, name]
                 starts, ends = [0, *(span.end for span in own)], [*(span.start for span in own), len(text)]
                 pieces += [(index, start, text[start:end]) for start, end in zip(starts, ends, strict=True)]
     return {term: (message, offset) for message, offset, text in pieces for term in terms(text)}
@@ -111,6 +113,11 @@ class Contrast:
     before: Action | None
     strength: float = 0.0
 
+    def agrees_with(self, other: Assertion) -> bool:
+        """Whether another wording's cause is what only the failure did, and its fix what only the success did."""
+        cause, fix = terms(self.assertion.cause), terms(self.assertion.fix_pattern)
+        return bool(terms(other.cause) & (cause - fix or cause)) and bool(terms(other.fix_pattern) & (fix - cause))
+
 
 def _leaves(value: Any, path: str = "") -> dict[str, str]:
     if isinstance(value, dict | list) and value:
@@ -167,14 +174,17 @@ def align(failure: Trajectory, references: Sequence[Sequence[Action]], step: int
             ]
             for actions, known in ((failure.actions, harmless), (nearest, taken))
         )
+        if reading:  # Successes differ freely in what they read. Only the same lookup, made otherwise, says anything.
+            names = {action.name for action in missing}
+            suspects = [action for action in suspects if action.name in names]
         wrong = next((action for action in suspects if step in (None, failure.steps[action.message])), None)
         if wrong:
-            right = max(missing, key=lambda action: _likeness(wrong, action), default=None)  # type: ignore[arg-type]
+            right = max(missing, key=lambda action: _likeness(wrong, action), default=None)
             done = {action.key for action in failure.actions if action.message < wrong.message}
             before = right or next((action for action in nearest if action.key not in done), None)
             found = _assertion(failure.steps[wrong.message], wrong, right)
             return Contrast(failure, None, wrong.message, found, wrong, right, before)
-        if missing and failure.turns and step is None:
+        if missing and failure.turns and step is None and not reading:
             # It was due after the last action that the two share before it.
             due = {action.key for action in nearest[: nearest.index(missing[0])]}
             since = max((action.message for action in failure.actions if action.key in due), default=-1)

@@ -25,8 +25,8 @@ from .trajectories import Span, Trajectory, fields
 # %% ../../nbs/reflection/05_features.ipynb #26f44d07
 CUES = {
     "attribution": ATTRIBUTION.pattern,
-    "own_fault": r"\b(?:i|my) (?:\w+ )?(?:assumed|forgot|used|passed|searched|tried|kept|did not|didn't|mis\w+|overlooked"
-    r"|confused|accidentally|should have|clicked|called|chose|picked|dropped|typed)\b|\bstep \d",
+    "own_fault": r"\b(?:i|my) (?:\w+ )?(?:assumed|forgot|used|passed|searched|tried|kept|did not|didn't|mis\w+"
+    r"|overlooked|confused|accidentally|should have|clicked|called|chose|picked|dropped|typed)\b|\bstep \d",
     "cause": r"\b(?:because|due to|caused?|which is why|led to|the (?:problem|mistake|error) (?:is|was))\b",
     "fix": FIX.pattern.lower().replace("(?p<modal>", "(?:") + r"|\binstead\b",
     "mistake": r"\b(?:mistake|error|wrong|incorrect|mis\w+ed|discrepancy|contradict\w*|forgot|overlooked|invalid)\b",
@@ -36,6 +36,8 @@ CUES = {
     "check": r"\b(?:double.check|re-?check|verify|make sure|confirm|check|recompute|recalculate|again|once more)\b",
     "approval": r"\b(?:correct|right|consistent|matches|makes sense|checks out|same (?:result|answer)|confident"
     r"|as before|as expected|successful\w*|on track)\b",
+    "progress": r"\b(?:continu\w+|progress\w*|systematic\w*|keep going|carry on|next (?:step|one)|so far|yet)\b",
+    "regret": r"\b(?:should have|next time|wrong|incorrectly|accidentally|forgot)\b",
     "question": r"\?",
     "objection": r"^(?:but|however)\b",
     "verdict": r"^(?:yes|yep|no|okay|good|great)\b",

@@ -6,7 +6,7 @@
 __all__ = ['ROLES', 'CONVERSATIONS', 'PROMPTS', 'COMPLETIONS', 'VERDICTS', 'REWARDS', 'WORDS', 'KNOWN_KEYS', 'chat_messages',
            'earlier_notes', 'take_messages', 'reward_of', 'outcome', 'to_trajectory']
 
-# %% ../../nbs/reflection/01_layouts.ipynb #a4524211
+# %% ../../nbs/reflection/01_layouts.ipynb #9b69d378
 import json
 import math
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def _call(call: Any) -> dict[str, Any]:
         raise IrdsError("a tool call has no function name")
     if function is not call:
         return dict(call)
-    given = next((call[key] for key in ("arguments", "args", "input") if key in call), {})
+    given: Any = next((call[key] for key in ("arguments", "args", "input") if key in call), {})
     arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
     named = {"id": call["id"]} if call.get("id") else {}
     return {**named, "type": "function", "function": {"name": call["name"], "arguments": arguments}}
@@ -204,11 +204,16 @@ def _given_spans(given: Any, messages: list[Message]) -> list[Span]:
             span = Span(**{key: item[key] for key in Span.__dataclass_fields__ if item.get(key) is not None})
             text = fields(messages[span.message])[span.field]
             is_inside = span.message >= 0 and 0 <= span.start < span.end <= len(text) and text[span.start : span.end]
-            if not (is_inside and span.kind in KINDS and 0 <= span.strength <= 1):
+            if not (
+                is_inside
+                and messages[span.message]["role"] == "assistant"
+                and span.kind in KINDS
+                and 0 <= span.strength <= 1
+            ):
                 raise ValueError
             spans.append(span)
     except (AttributeError, LookupError, TypeError, ValueError):
-        raise IrdsError(f"span {len(spans)} (from 0) needs a kind, and a start and end inside its message") from None
+        raise IrdsError(f"span {len(spans)} (from 0) needs a kind, and a range in an assistant's message") from None
     ends: dict[tuple[int, str], int] = {}
     for span in sorted(spans, key=lambda span: span.start):
         if span.start < ends.get((span.message, span.field), 0):

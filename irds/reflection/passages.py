@@ -81,13 +81,15 @@ def _scan(text: str, index: int, name: str, open_until: int, is_final: bool) -> 
             yield Passage(index, name, start, min(end, open_until))
 
 
-def _open_until(trajectory: Trajectory, index: int, first_action: int) -> int:
+def _open_until(trajectory: Trajectory, index: int) -> int:
     content = trajectory.messages[index]["content"]
     if visible_from(content) or trajectory.messages[index].get("reasoning_content"):
         return 0  # The agent has a place for its thoughts, and this is not it.
-    is_final = index == trajectory.turns[-1]
-    if first_action and not (is_final and content.startswith("```", first_action)):
-        return first_action
+    if trajectory.messages[index].get("tool_calls") and re.search(r"\b(?:your?|please)\b", content, re.I):
+        return 0  # Said to the user.
+    is_final, action = index == trajectory.turns[-1], trajectory.first_actions.get(index)
+    if action and not (is_final and content.startswith("```", action.offset)):
+        return action.offset
     if is_final and len(trajectory.turns) == 1 and (stated := list(STATED_ANSWER.finditer(content))):
         paragraph = content.rfind("\n\n", 0, stated[-1].start())
         return paragraph if paragraph > 0 else max(start for start, _ in sentences(content, 0, stated[-1].end()))
@@ -95,18 +97,17 @@ def _open_until(trajectory: Trajectory, index: int, first_action: int) -> int:
 
 
 def passages(trajectory: Trajectory) -> list[Passage]:
-    first_action = {action.message: action.offset for action in reversed(trajectory.actions)}
     found = []
     for index in trajectory.turns:
         for name, text in fields(trajectory.messages[index]).items():
             is_content = name == "content"
-            until = _open_until(trajectory, index, first_action.get(index, 0)) if is_content else len(text)
+            until = _open_until(trajectory, index) if is_content else len(text)
             scanned = _scan(text, index, name, until, is_content and index == trajectory.turns[-1])
             found += [passage for passage in scanned if text[passage.start : passage.end].strip()]
     return found
 
-# %% ../../nbs/reflection/03_passages.ipynb #d67a5ffb
-VALUE = re.compile(r"\d+(?:[.,]\d+)*\b|\b[^\W\d]+[\d_]\w*|(?<=[a-z,] )[A-Z][a-z]{2,}")
+# %% ../../nbs/reflection/03_passages.ipynb #aaf8597b
+VALUE = re.compile(r"\d+(?:[.,]\d+)*|\b[^\W\d_]+[\d_]\w*|(?<=[a-z,] )[A-Z][a-z]{2,}")
 
 
 def values(text: str) -> set[str]:

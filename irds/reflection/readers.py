@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.tables import READERS, _refuse_oversize, _text_lines, read_table
+from ..data.tables import READERS, _refuse_oversize, _text_lines
 from .layouts import earlier_notes, reward_of, to_trajectory
 from .trajectories import Message, Trajectory
 from ..runs.messages import IrdsError, say
@@ -92,8 +92,13 @@ def json_records(path: Path) -> Records:
         raise IrdsError(f"{path}, line {text.count(chr(10)) + 1}: the list is not closed; the file may be cut short")
 
 
-def _unwrapped(path: Path) -> list[tuple[str, Any]]:
-    records = list(json_records(path))
+def _table_records(path: Path) -> Records:
+    table = READERS[path.suffix.lower()](path)
+    return zip(map(table.where, range(len(table))), table.records(range(len(table))), strict=True)
+
+
+def _unwrapped(path: Path, records: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A file may be one conversation, a message a record, or hold its list under a key."""
     if records and all(isinstance(record, dict) and "role" in record for _, record in records):
         return [(records[0][0], {"messages": [record for _, record in records]})]
     if len(records) == 1 and isinstance(whole := records[0][1], dict):
@@ -107,11 +112,9 @@ def file_records(path: Path) -> Records:
     _refuse_oversize(str(path), size=path.stat().st_size)
     if path.suffix.lower() in (".txt", ".log"):
         yield from reflexion_records(path)
-    elif path.suffix.lower() in (".json", ".traj", ".jsonl", ".ndjson"):
-        yield from _unwrapped(path)
     else:
-        table = read_table(path)
-        yield from zip(map(table.where, range(len(table))), table.records(range(len(table))), strict=True)
+        read = json_records if path.suffix.lower() in (".json", ".traj") else _table_records
+        yield from _unwrapped(path, list(read(path)))
 
 # %% ../../nbs/reflection/02_readers.ipynb #c0cfdc77
 def report_outcomes(record: Any) -> dict[str, bool]:
@@ -223,6 +226,6 @@ def read_logs(
     if not trajectories:
         raise IrdsError(f"no trajectory found in {', '.join(map(str, sources))}; {EXPECTED}")
     if passed_over:
-        note(f"{len(passed_over):,} files hold no trajectory: {', '.join(list(dict.fromkeys(passed_over))[:5])}")
+        note(f"files with no trajectory ({len(passed_over):,}): {', '.join(list(dict.fromkeys(passed_over))[:5])}")
     _settle_outcomes(trajectories, all_successful, note)
     return trajectories

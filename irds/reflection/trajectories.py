@@ -163,6 +163,11 @@ class Trajectory:
         marked = [action for index in self.turns for action in message_actions(self.messages[index], index)]
         return marked or list(self._short_replies())
 
+    @cached_property
+    def first_actions(self) -> dict[int, Action]:
+        """By message, for the messages that act."""
+        return {action.message: action for action in reversed(self.actions)}
+
     @property
     def task(self) -> dict[str, Any]:
         """tau-bench's description of the task, with its reference actions. Other logs have none."""

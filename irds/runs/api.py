@@ -38,7 +38,7 @@ def check_outputs(run: Run, outputs: Sequence[Path]) -> None:
     """Refuse an output that is one of the inputs, by any name, or that cannot be written."""
     settings = run.settings
     named = [settings.pool, settings.rollout_logs, settings.sae_corpus, settings.model, settings.reward, "settings.ini"]
-    names = [name for name in (*named, *settings.exclude, *settings.benchmarks) if name]
+    names = [name for name in (*named, *settings.exclude, *settings.benchmarks, *settings.logs) if name]
     inputs = [
         path
         for name in names

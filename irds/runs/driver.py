@@ -17,6 +17,7 @@ from typing import Any
 
 from ..engines.models import run_model
 from ..evaluation import benchmark_pools
+from ..reflection.profile import run_logs
 from .api import preflight
 from .messages import IrdsError, say
 from .run import Run
@@ -26,6 +27,8 @@ from ..selection import selector
 # %% ../../nbs/runs/08_driver.ipynb #f74289ee
 def stage_notebooks(run: Run) -> list[str]:
     """The notebooks that this run needs. With no benchmark to evaluate on, it ends at the subset and its report."""
+    if run.settings.logs:
+        return ["reflection/10_profile", "reflection/15_curation", "reflection/16_report"]
     needs = selector(run).inputs(run)
     wanted = {
         "00_pool": True,
@@ -59,7 +62,7 @@ def run_profile(profile: str, overrides: Mapping[str, Any]) -> Path:
     import papermill
 
     run = Run(load_settings(profile, overrides), profile)
-    preflight(run)
+    (run_logs if run.settings.logs else preflight)(run)
     if run.settings.benchmarks:
         run_model(run)
         benchmark_pools(run)
@@ -72,10 +75,10 @@ def run_profile(profile: str, overrides: Mapping[str, Any]) -> Path:
     with _own_kernel() as kernel:
         for number, name in enumerate(names, 1):
             say(f"[{number}/{len(names)}] {name}")
-            output = run.folder / f"{name}.ipynb"
+            output = run.folder / f"{Path(name).name}.ipynb"
             try:
                 papermill.execute_notebook(
-                    shipped("nbs") / output.name, output, parameters, kernel_name=kernel, progress_bar=False
+                    shipped("nbs") / f"{name}.ipynb", output, parameters, kernel_name=kernel, progress_bar=False
                 )
             except papermill.PapermillExecutionError as error:
                 raise IrdsError(
@@ -90,7 +93,8 @@ def summarise_run(folder: Path) -> str:
     stages = manifest["stages"]
     times = {name: "reused" if facts["reused"] else f"{facts['seconds']:.0f} s" for name, facts in stages.items()}
     lines = ["Stages", *(f"  {name:<12} {time}" for name, time in times.items())]
-    lines += ["Selection", *(f"  {value} {label}" for label, value in manifest["selection"].items())]
+    for part in manifest.keys() & {"selection", "curation"}:
+        lines += [part.title(), *(f"  {value} {label}" for label, value in manifest[part].items())]
     if "training" in stages:
         lines += ["Training", f"  {stages['training']['wasted_groups']:.0%} of groups were wasted"]
     for row in manifest.get("evaluation", []):

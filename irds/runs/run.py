@@ -149,7 +149,7 @@ class Stage(Generic[Result]):
         return cast(Result, run.memo[self])
 
 # %% ../../nbs/runs/04_run.ipynb #5faf862b
-def notebook_run(variables: dict[str, Any]) -> Run:
+def notebook_run(variables: dict[str, Any], toy: str = "toy") -> Run:
     """Freeze a notebook's parameters into a run. With no profile and no pool, it is the toy in a temporary folder."""
     plain = (str, int, float, list, tuple, os.PathLike)
     values = {
@@ -160,9 +160,9 @@ def notebook_run(variables: dict[str, Any]) -> Run:
     profile, folder = values.pop("profile", None), values.pop("run_dir", None)
     if "_frozen" in variables:  # The cell is being run again, with the lesson's variables about.
         values = {name: value for name, value in values.items() if name in Settings.model_fields}
-    if profile is None and "pool" not in values:
+    if profile is None and not {"pool", "logs"} & set(values):
         scratch = variables.setdefault("_scratch", tempfile.TemporaryDirectory(prefix="irds-"))
-        profile, values = "toy", {"runs_dir": scratch.name, **values}
+        profile, values = toy, {"runs_dir": scratch.name, **values}
     run = Run(
         load_settings(str(profile) if profile else None, values), str(profile or "run"), str(folder) if folder else None
     )

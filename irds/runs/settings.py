@@ -87,6 +87,16 @@ class Settings(BaseModel):
     benchmarks: tuple[str, ...] = ()
     eval_samples: int = Field(default=16, ge=1)
 
+    # The reflection budget
+    logs: tuple[str, ...] = ()
+    all_successful: bool = False
+    tokenizer: str | None = None
+    classifier: str | None = None
+    failure_types: tuple[str, ...] = ()
+    token_budget: int | None = Field(default=None, ge=1)
+    insert_anchors: bool = True
+    coverage: Literal["patterns", "motifs"] | None = None
+
     seed: int = Field(default=0, ge=0, lt=2**32)
     runs_dir: str = "papermill_runs"
 
