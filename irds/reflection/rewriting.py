@@ -13,8 +13,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from .anchors import MAX_ANCHOR_TOKENS, Assertion, Stuck, is_real_step, parse_anchor
+from .anchors import MAX_ANCHOR_TOKENS, Assertion, Stuck, is_real_step, met_error, parse_anchor
 from .contrast import Contrast
+from .features import has_cue
 from .passages import passages, relied_values, values
 from .profile import diagnosis_key
 from irds.reflection.trajectories import (
@@ -22,6 +23,7 @@ from irds.reflection.trajectories import (
     Message,
     Span,
     Trajectory,
+    all_texts,
     call_arguments,
     fields,
     thought_key,
@@ -46,6 +48,7 @@ def _splice(text: str, edits: Sequence[Edit]) -> tuple[str, list[Span]]:
                 before = before.rstrip()
             elif gap and (lead or not before):
                 end = gap.end()
+                before = before.rstrip(" ") if end == len(text) or text.startswith("</", end) else before
         length += len(before)
         if new:
             spans.append(replace(span, start=length, end=length + len(new.strip())))
@@ -145,6 +148,12 @@ def _why_not(
     )
 
 
+def _is_stuck(trajectory: Trajectory, span: Span) -> bool:
+    """Whether "stuck" is true of an exploratory span: it voices doubt, or comes straight after an error."""
+    after_error = met_error(trajectory, span.message) == trajectory.steps[span.message] - 1
+    return span.kind == "exploratory" and (after_error or has_cue(trajectory.text(span), "doubt"))
+
+
 def rewrite(
     trajectory: Trajectory, assertions: Mapping[int, Assertion | None], count: CountTokens, tally: Counter[str]
 ) -> Trajectory:
@@ -163,7 +172,7 @@ def rewrite(
             said.add(diagnosis_key(new))
             tally["deleted as a repeat" if is_repeat else f"kept as text: it {reason}" if reason else "anchored"] += 1
             edits += [(span, "" if is_repeat else new)] if is_repeat or reason else _placed(trajectory, span, new)
-        elif span.kind == "exploratory" and step not in stuck and count([str(Stuck(step))])[0] <= span.tokens:
+        elif step not in stuck and _is_stuck(trajectory, span) and count([str(Stuck(step))])[0] <= span.tokens:
             stuck.add(step)
             edits += _placed(trajectory, span, str(Stuck(step)))
         else:
@@ -182,6 +191,10 @@ def insert_anchor(trajectory: Trajectory, found: Sequence[Contrast], count: Coun
         action = actions.get(contrast.before.key) if contrast.before else None
         anchor = str(replace(contrast.assertion, step=None))
         if not action or contrast.strength < WEAKEST_INSERTED or count([anchor])[0] > MAX_ANCHOR_TOKENS:
+            continue
+        # A warning against an action must not name things that the conversation has yet to bring up.
+        shown = (text for message in trajectory.messages[: action.message] for text in all_texts(message))
+        if not contrast.right and values(contrast.assertion.cause) - values(" ".join(shown)):
             continue
         content = trajectory.messages[action.message]["content"] or ""
         offset = visible_from(content) if action.offset == len(content) else action.offset
