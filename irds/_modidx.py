@@ -481,6 +481,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                              'irds/reflection/demo.py')},
             'irds.reflection.extraction': { 'irds.reflection.extraction.Question': ( 'reflection/extraction.html#question',
                                                                                      'irds/reflection/extraction.py'),
+                                            'irds.reflection.extraction.Question.turn': ( 'reflection/extraction.html#question.turn',
+                                                                                          'irds/reflection/extraction.py'),
                                             'irds.reflection.extraction.Question.turns': ( 'reflection/extraction.html#question.turns',
                                                                                            'irds/reflection/extraction.py'),
                                             'irds.reflection.extraction._listing': ( 'reflection/extraction.html#_listing',
