@@ -2,7 +2,7 @@
 
     python benchmarks/subset_quality.py [--first-draw N] [-p KEY=VALUE]...
 
-Each selector gets 8 outcomes a problem, drawn from a recorded pass rate. Its picks are then scored with the recorded rate
+Each selector gets 8 outcomes a problem, drawn from a recorded pass rate. Its picks are scored with the recorded rate
 itself, and with word TF-IDF, which no selector uses. Writes figures/subset_quality.{csv,pdf,png}.
 """
 

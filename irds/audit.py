@@ -67,9 +67,8 @@ def score_table(run: Run) -> pd.DataFrame:
         table = table.join(counts).assign(
             **{name: weight(counts["successes"], counts["rollouts"]) for name, weight in weights.items()}
         )
-    return table.join(picks.assign(pick=range(1, len(picks) + 1)).convert_dtypes(convert_floating=False)).astype(
-        {"pick": "Int64"}
-    )
+    places = picks.assign(pick=pd.array(range(1, len(picks) + 1), dtype="Int64"))
+    return table.join(places.astype(dict.fromkeys(picks.select_dtypes(bool), "boolean")))
 
 
 def _counts(table: pd.DataFrame) -> Counts:

@@ -222,11 +222,16 @@ def left_out(run: Run) -> pd.DataFrame:
     return pd.DataFrame({"row": np.flatnonzero(reasons != ""), "reason": reasons[reasons != ""]})
 
 
+def _left_out_summary(run: Run) -> str:
+    tally = [f"{count:,} {reason}" for reason, count in left_out(run)["reason"].value_counts().items()]
+    return f"rows left out: {', '.join(tally) or 'none'}"
+
+
 @per_run
 def eligible(run: Run) -> NDArray[np.intp]:
     """The problems that may be picked. Counts, weights and picks all refer to positions in this list."""
-    if tally := [f"{count:,} {reason}" for reason, count in left_out(run)["reason"].value_counts().items()]:
-        run.note(f"rows left out: {', '.join(tally)}")
+    if len(left_out(run)):
+        run.note(_left_out_summary(run))
     return np.flatnonzero(screening(run) == "")
 
 
@@ -239,6 +244,7 @@ def budget_size(run: Run) -> int:
         wanted = max(1, min(available, round(float(wanted[:-1]) / 100 * len(run_pool(run)))))
     if wanted > available:
         raise IrdsError(
-            f"the budget is {wanted:,}, but {run_pool(run).table.name} has only {available:,} usable problems"
+            f"the budget is {wanted:,}, but {run_pool(run).table.name} has only {available:,} usable problems "
+            f"({_left_out_summary(run)})"
         )
     return wanted

@@ -23,8 +23,9 @@ def is_guessable(text: str, gold: str) -> bool:
     bare = re.sub(r"\\(text|mathrm|mathbf)\w*|[\s${}().]", "", gold)
     if bare.casefold() in ("yes", "no", "true", "false"):
         return True
-    options = set(re.findall(r"(?:\(|^|\s|\{)([A-E])(?:\)|[.:]\s)", text))
-    return {"A", "B", "C"} <= options or bool(re.fullmatch("[A-E]", bare))
+    # The marks must come in order and stand alone: "P(A)" and a diagram's "dot(B)" are not options.
+    marks = "".join(a or b for a, b in re.findall(r"(?:^|[\s${])\(?([A-E])\)|^\s*([A-E])[.:]\s", text, re.MULTILINE))
+    return "ABC" in marks or bool(re.fullmatch("[A-E]", bare))
 
 # %% ../../nbs/data/06_check.ipynb #b617164c
 KINDS = (
@@ -58,15 +59,15 @@ class Findings:
             lines.append(f"{kind:<18} {count:>9,}")
             for finding in self.table[self.table["kind"] == kind].head(3).itertuples():
                 text = squeeze(self.pool.texts[self.pool.problem_of_row[finding.row]])[:60]
-                place = self.pool.table.where(finding.row).rpartition(", ")[2]
-                lines.append(f"    {place}: {text!r}  {finding.detail}")
+                lines.append(f"    {self.pool.table.place(finding.row)}: {text!r}  {finding.detail}")
         return "\n".join(lines)
 
 # %% ../../nbs/data/06_check.ipynb #0c3e5e96
 def _problem_findings(
     problems: Pool, benchmarks: Sequence[Pool], lengths: Sequence[int], limit: int, maths: bool
 ) -> Iterator[tuple[str, int, str]]:
-    for index, reason in enumerate(leave_out(problems, maths=maths)):
+    reasons = leave_out(problems, maths=maths)
+    for index, reason in enumerate(reasons):
         if reason:
             yield reason, index, f"golds: {[gold[:40] for gold in problems.golds[index][:4]]}"
         if is_guessable(problems.texts[index], problems.gold(index)):
@@ -74,7 +75,8 @@ def _problem_findings(
         if lengths[index] > limit:
             yield "over-long prompt", index, f"{lengths[index]:,} tokens, over {limit:,}"
     for later, earlier in {later: earlier for earlier, later in near_pairs(problems.texts).tolist()}.items():
-        yield "near duplicate", later, f"like row {problems.rows[earlier]}"
+        if reasons[later] != "duplicate":
+            yield "near duplicate", later, f"like {problems.table.place(problems.rows[earlier])}"
     for benchmark in benchmarks:
         for index, other in leaks(problems.texts, benchmark.texts).items():
             yield "in a benchmark", index, benchmark.table.where(benchmark.rows[other])
@@ -100,7 +102,11 @@ def check_pool(
     originals = problems.rows[problems.problem_of_row]
     copies = np.flatnonzero(originals != np.arange(len(originals)))
     repeats = pd.DataFrame(
-        {"kind": "duplicate", "row": copies, "detail": [f"same as row {row}" for row in originals[copies]]}
+        {
+            "kind": "duplicate",
+            "row": copies,
+            "detail": [f"same as {problems.table.place(row)}" for row in originals[copies].tolist()],
+        }
     )
     both = pd.concat([repeats, table.astype({"row": np.int64})])
     return Findings(problems, both.sort_values("row", kind="stable", ignore_index=True))

@@ -29,8 +29,12 @@ from ..runs.store import digest
 Wrapper = tuple[str, str]
 
 
-def _pads_out(wrapper: Wrapper, usual: Wrapper) -> bool:
-    return wrapper != usual and wrapper[0].startswith(usual[0]) and wrapper[1].endswith(usual[1])
+def _is_false(text: str, count: int, templates: Sequence[tuple[Wrapper, int]]) -> bool:
+    """Whether a match whose wrapper is used `count` times is rare beside a template that the prompt also fits."""
+    return any(
+        count < min(uses, max(3, uses / 5)) and text.startswith(before) and text.endswith(after)
+        for (before, after), uses in templates
+    )
 
 
 def match_prompts(logged: Sequence[Turns], problems: Sequence[Turns]) -> list[list[int]]:
@@ -41,22 +45,19 @@ def match_prompts(logged: Sequence[Turns], problems: Sequence[Turns]) -> list[li
             askers[squeeze(asked[-1])].append(index)
     needles = list(askers)
     finder = AhoCorasick(needles)
-    candidates = []
-    for text in (squeeze(turns_text(turns)) for turns in logged):
+    texts, candidates = [squeeze(turns_text(turns)) for turns in logged], []
+    for text in texts:
         spans = finder.find_matches_as_indexes(text, overlapping=True)
         longest = sorted(spans, key=lambda span: span[1] - span[2])[:8]
+        longest.sort(
+            key=lambda span: -span[2]
+        )  # Among equals, the match that ends last: the user's turn follows the system's.
         candidates.append({(text[:start], text[end:]): needles[needle] for needle, start, end in longest})
     uses = Counter(wrapper for found in candidates for wrapper in found)
-    templates = uses.most_common(20)
-
-    def is_false(wrapper: Wrapper) -> bool:
-        return any(
-            _pads_out(wrapper, usual) and uses[wrapper] < min(count, max(3, count / 5)) for usual, count in templates
-        )
-
-    matches = []
-    for turns, found in zip(logged, candidates, strict=True):
-        best = max((wrapper for wrapper in found if not is_false(wrapper)), key=uses.__getitem__, default=None)
+    templates, matches = uses.most_common(20), []
+    for turns, text, found in zip(logged, texts, candidates, strict=True):
+        plausible = (wrapper for wrapper in found if not _is_false(text, uses[wrapper], templates))
+        best = max(plausible, key=uses.__getitem__, default=None)
         matches.append([] if best is None else _closest(turns, askers[found[best]], problems))
     return matches
 

@@ -50,7 +50,7 @@ def _shingles(texts: Sequence[str]) -> Any:
     ids: dict[tuple[str, ...], int] = {}
     columns, starts = [], [0]
     for words in map(tokens, texts):
-        runs = dict.fromkeys(zip(words, words[1:], words[2:], strict=False)) or {tuple(words): None}
+        runs = dict.fromkeys(tuple(words[start : start + 3]) for start in range(max(1, len(words) - 2)))
         columns += [ids.setdefault(run, len(ids)) for run in runs]
         starts.append(len(columns))
     rank = np.argsort(np.argsort(np.bincount(columns), kind="stable"))

@@ -76,8 +76,11 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def place(self, row: int) -> str:
+        return f"line {self.lines[row]}" if self.lines else f"row {row} (from 0)"
+
     def where(self, row: int) -> str:
-        return f"{self.name}, line {self.lines[row]}" if self.lines else f"{self.name}, row {row} (from 0)"
+        return f"{self.name}, {self.place(row)}"
 
     def records(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         if isinstance(self.rows, pa.Table):
@@ -164,7 +167,8 @@ def _read_delimited(path: Path) -> Table:
     width = _shape(path, delimiter)[1]
     reader = csv.reader(_text_lines(path), delimiter=delimiter if width > 1 else ",", strict=True)
     header: list[str] = []
-    batches, pending, lines, start = [], [], [], 1
+    pending: list[list[str]] = []
+    batches, lines, start = [], [], 1
 
     def flush() -> None:
         batches.append(pa.table([pa.array(cells, pa.string()) for cells in zip(*pending, strict=True)], names=header))

@@ -91,7 +91,7 @@ def _sample_batch(
             cache.reorder_cache(keep)
             rows, tokens, mask, lengths, running = rows[keep], tokens[keep], mask[keep], lengths[keep], running[keep]
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        inputs = {"attention_mask": mask, "position_ids": lengths[:, None] + step, "past_key_values": cache}
+        inputs = {"attention_mask": mask, "position_ids": lengths[:, None] + step, "cache": cache}
         logits = model(tokens[:, None], **inputs, use_cache=True).logits[:, -1]
     kept = ([token for token in row if token >= 0] for row in drawn.tolist())
     return [Completion(tokens, tokens[-1] not in stops) for tokens in kept]

@@ -121,6 +121,8 @@ def run_model(run: Run) -> ModelSource:
     if not (name := run.settings.model):
         raise IrdsError("this needs a model: give --model, as a hub name or a folder")
     folder = toy_model(run) if name == "toy" else Path(name).expanduser()
+    if not folder.is_dir() and (folder.exists() or name.startswith((".", "/", "~"))):
+        raise IrdsError(f"the model {name!r} is not a folder")
     source = folder_source(folder) if folder.is_dir() else hub_source(name, run.settings.revision)
     run.manifest["model"] = source.identity
     return source

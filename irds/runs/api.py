@@ -117,10 +117,11 @@ def select(
     run = _open_run("select", pool, profile, {"budget": budget, "model": model, **settings})
     out, report = (Path(path).expanduser() if path else None for path in (out, report))
     check_outputs(run, [path for path in (out, report) if path])
-    table = run_pool(run).table
-    if out:
-        render_rows(table, table.spread(), out)
-    preflight(run)
+    with run.checking():
+        table = run_pool(run).table
+        if out:
+            render_rows(table, table.spread(), out)
+        preflight(run)
     write_audit(run)
     rows = pick_table(run)["row"].tolist()
     if out:

@@ -19,7 +19,6 @@ from .messages import IrdsError
 app = typer.Typer(
     help="Decide what to train on.",
     add_completion=False,
-    no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
@@ -56,7 +55,7 @@ def run(
     profile: Annotated[str, typer.Argument(help="A section of settings.ini, such as demo.")],
     overrides: Overrides = None,
 ) -> None:
-    """Execute a profile's stage notebooks, and print the run's folder last."""
+    """Execute a profile's stage notebooks."""
     from irds.runs.driver import run_profile, summarise_run
 
     print(summarise_run(run_profile(profile, parse_overrides(overrides))))
@@ -118,7 +117,7 @@ def check(
     profile: Profile = None,
     overrides: Overrides = None,
 ) -> None:
-    """Report duplicates, broken golds, guessable answers, long prompts and benchmark overlap."""
+    """Report a pool's duplicates, broken golds and benchmark overlap."""
     settings = _settings(locals())
     from irds.runs import api
 
@@ -127,6 +126,8 @@ def check(
 
 def main() -> None:
     try:
-        app()
+        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+    except typer.TyperException as error:
+        sys.exit(f"irds: {error.format_message()}")
     except (IrdsError, OSError) as error:
         sys.exit(f"irds: {' '.join(str(error).splitlines())}")

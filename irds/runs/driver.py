@@ -59,10 +59,11 @@ def run_profile(profile: str, overrides: Mapping[str, Any]) -> Path:
     import papermill
 
     run = Run(load_settings(profile, overrides), profile)
-    preflight(run)
-    if run.settings.benchmarks:
-        run_model(run)
-        benchmark_pools(run)
+    with run.checking():
+        preflight(run)
+        if run.settings.benchmarks:
+            run_model(run)
+            benchmark_pools(run)
     run.save_manifest()
     # Every setting is passed, so that editing settings.ini during a run cannot change its later notebooks.
     settings = {name: "" if value is None else value for name, value in run.manifest["settings"].items()}

@@ -13,7 +13,8 @@ import platform
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -46,6 +47,7 @@ class Run:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:4]}"
         self.folder = Path(folder) if folder else self.store.parent / stamp
         self.memo: dict[Any, Any] = {}
+        self._show: Callable[[str], None] = say
         self.manifest: dict[str, Any] = {
             "format": FORMAT_VERSION,
             "id": uuid.uuid4().hex,
@@ -79,6 +81,18 @@ class Run:
         """Show a message once in the run, and keep it for the report."""
         if message not in self.manifest["notes"]:
             self.manifest["notes"].append(message)
+            self._show(message)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Hold notes back while the inputs are checked, so that a mistake is the only line that the user sees."""
+        held: list[str] = []
+        self._show = held.append
+        try:
+            yield
+        finally:
+            self._show = say
+        for message in held:
             say(message)
 
 

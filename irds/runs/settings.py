@@ -171,7 +171,7 @@ def read_profile(profile: str) -> dict[str, Any]:
     """The values of one profile, checked."""
     known: list[str] = []
     for path in (Path("settings.ini"), shipped("settings.ini")):
-        parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
+        parser = configparser.ConfigParser(interpolation=None)
         try:
             parser.read(path, encoding="utf-8-sig")
             section = parser[profile].items() if profile in parser.sections() else None

@@ -1,0 +1,196 @@
+"""Sampling, activations, selection and training, on real models."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import irds
+from irds import activations, training
+from irds.baselines import SELECTORS
+from irds.engines import bank
+from irds.engines.local import Request, Sampling, sample
+from irds.evaluation import evaluate
+from irds.motifs.codes import code_stage
+from irds.pool import run_pool
+from irds.runs.messages import IrdsError
+from irds.runs.run import Run
+from irds.runs.settings import load_settings
+from irds.sae import sae_stage
+from irds.selection import selection_stage
+
+
+def open_run(toy, **changes):
+    values = {**toy, **changes}
+    return Run(load_settings(values.pop("profile"), values))
+
+
+def manifest(selection):
+    return json.loads((selection.folder / "manifest.json").read_text())
+
+
+@pytest.fixture(params=["llama", "qwen3", "gpt2"])
+def random_model(request):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        request.param,
+        vocab_size=12,
+        intermediate_size=32,
+        initializer_range=0.3,
+        eos_token_id=0,
+        bos_token_id=0,
+        **sizes,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def test_batched_sampler_draws_what_a_plain_loop_draws(random_model, toy_folder):
+    tokenizer, random = transformers.AutoTokenizer.from_pretrained(toy_folder), np.random.default_rng(0)
+    requests = [Request(random.integers(1, 12, size=size).tolist(), range(size, size + 4)) for size in (7, 1, 3, 12)]
+    groups = sample(random_model, tokenizer, requests, Sampling(10, temperature=1.5))
+    for request, group in zip(requests, groups, strict=True):
+        for seed, completion in zip(request.seeds, group, strict=True):
+            drawn = []
+            for uniform in np.random.default_rng(seed).random(10, np.float32):
+                logits = random_model(torch.tensor([request.prompt_ids + drawn])).logits[0, -1]
+                drawn.append(int(((logits / 1.5).softmax(0).cumsum(0) <= uniform).sum()))
+                if drawn[-1] == 0:
+                    break
+            assert (completion.token_ids, completion.truncated) == (drawn, drawn[-1] != 0)
+    assert {completion.truncated for group in groups for completion in group} == {True, False}
+
+
+def test_batched_activations_are_those_of_each_text_alone(random_model):
+    sequences = [np.random.default_rng(size).integers(12, size=size, dtype=np.int32) for size in (9, 2, 30, 5)]
+    alone = [random_model(torch.tensor(ids)[None].long(), output_hidden_states=True) for ids in sequences]
+    expected = torch.cat([output.hidden_states[-1][0, 1:] for output in alone]).detach()
+    assert np.allclose(activations.last_layer(random_model, sequences), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("changes", [{"activation_gb": 1e-4}, {"sae_corpus": "toy:test:50"}])
+def test_problems_outside_the_saes_corpus_are_coded_too(toy, changes):
+    run = open_run(toy, dtype="float32", **changes)
+    codes, texts = code_stage(run), activations.pool_texts(run)
+    assert run.manifest["stages"]["activations"]["texts"] < len(texts) == codes.mass.shape[0]
+    model, tokenizer = activations.frozen_model(run)
+    for index in (0, len(texts) - 1):
+        tokens = activations.last_layer(model, activations.own_tokens(tokenizer, [texts[index]], 128))
+        assert np.allclose(codes.mass[[index]].toarray()[0], sae_stage(run).encode(tokens).mean(0), atol=0.02)
+
+
+@pytest.mark.parametrize("method", SELECTORS)
+def test_every_selector_gives_distinct_rows_and_the_same_for_a_seed(toy, toy_frame, tmp_path, method):
+    first, again, other = (
+        irds.select(toy_frame, 30, method=method, **{**toy, "seed": seed, "runs_dir": tmp_path / store})
+        for seed, store in ((1, "a"), (1, "b"), (2, "b"))
+    )
+    assert len(set(first.indices)) == 30 and first.subset.equals(toy_frame.iloc[first.indices])
+    assert first.indices == again.indices != other.indices
+    if method != "random":
+        assert first.picks.successes.between(1, 7).mean() > 0.9
+
+
+@pytest.mark.parametrize("counts", [{}, {"successes": "wins"}])
+def test_gradient_block_changes_the_picks(toy, toy_frame, counts):
+    frame = toy_frame.assign(wins=np.arange(len(toy_frame)) % 9)
+    plain, with_block = (irds.select(frame, 30, gradient_weight=w, rollouts=8, **counts, **toy) for w in (0, 1))
+    assert manifest(with_block)["stages"]["gradients"]["tokens"] > 0 and plain.indices != with_block.indices
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_tiny_pool_can_be_selected_from(toy, toy_frame, size):
+    assert sorted(irds.select(toy_frame.head(size), "100%", **toy).indices) == list(range(size))
+
+
+def test_only_missing_counts_are_sampled(toy, toy_frame):
+    frame = toy_frame.assign(wins=[None] * 7 + [3] * 113)
+    chosen = irds.select(frame, 10, method="band", successes="wins", rollouts=8, sample_missing=True, **toy)
+    assert manifest(chosen)["stages"]["rollouts"]["drawn"] == 7 * 8
+    assert (pd.read_parquet(chosen.folder / "scores.parquet").rollouts == 8).all()
+
+
+def test_cut_off_completions_stop_the_run_unless_the_user_set_the_limit(toy, toy_frame, monkeypatch):
+    monkeypatch.setattr(bank, "DEFAULT_MAX_NEW_TOKENS", 1)
+    for _ in range(2):  # The second time, the first shard comes from the store.
+        with pytest.raises(IrdsError, match=r"100% of the first completions were cut off.*--max-new-tokens"):
+            irds.select(toy_frame, 10, method="band", max_new_tokens="", **toy)
+    assert len(list(toy["runs_dir"].glob("store/completions/*/*.parquet"))) == 1
+    assert (irds.select(toy_frame, 10, method="band", max_new_tokens=1, **toy).picks.truncated == 8).all()
+
+
+def test_own_rewards_in_either_signature_replace_the_verifier(toy, toy_frame, tmp_path):
+    def trl_style(completions, answer, **others):
+        return [float(text == f"The answer is {gold}") for text, gold in zip(completions, answer, strict=True)]
+
+    code = "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n    return {}\n"
+    reward_file = tmp_path / "reward.py"
+
+    def successes(reward, **more):
+        chosen = irds.select(toy_frame, 10, method="band", reward=reward, **more, **toy)
+        return pd.read_parquet(chosen.folder / "scores.parquet").successes
+
+    reward_file.write_text(code.format("1 if solution_str == 'The answer is ' + ground_truth else -1"))
+    expected = successes(trl_style)
+    assert 0 < expected.mean() < 8 and successes(reward_file).equals(expected)
+    reward_file.write_text(code.format("0.1 if solution_str == 'The answer is ' + ground_truth else 0.9"))
+    with pytest.raises(IrdsError, match="--reward-threshold"):
+        successes(reward_file)
+    assert successes(reward_file, reward_threshold=0.5).equals(8 - expected)
+    reward_file.write_text(code.format("1 / 0"))
+    with pytest.raises(IrdsError, match="failed on every completion: ZeroDivisionError"):
+        successes(reward_file)
+
+
+def test_a_grading_failure_is_counted_and_is_not_a_wrong_answer(toy, toy_frame):
+    def fails_on_ones(solution_str, **others):
+        return 1 / (not solution_str.endswith("1"))
+
+    chosen = irds.select(toy_frame, 10, method="variance", reward=fails_on_ones, **toy)
+    scores = pd.read_parquet(chosen.folder / "scores.parquet")
+    assert (scores.successes == scores.rollouts).all() and (scores.rollouts + scores.ungraded == 8).all()
+    assert scores.ungraded.sum() > 0
+    assert f"{scores.ungraded.sum()} ungraded" in (chosen.folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("recipe", [{"learning_rate": 5e-4}, {"lora_rank": 8, "learning_rate": 2e-3}])
+def test_the_saved_model_is_better_at_what_it_trained_on(toy, tmp_path, recipe):
+    run = open_run(toy, method="variance", budget=16, train_steps=50, eval_samples=32, **recipe)
+    history = training.training_stage(run).history
+    assert set(history.problem) == set(selection_stage(run).problem) and history.rollouts.sum() == 50 * 8 * 8
+    run_pool(run).table.take(sorted(set(history.problem))).to_pandas().to_parquet(tmp_path / "picks.parquet")
+    # Set afterwards, since a run that knew of this benchmark would have refused to pick from it.
+    run.settings = run.settings.model_copy(update={"benchmarks": (str(tmp_path / "picks.parquet"),)})
+    summary = evaluate(run).iloc[0]
+    assert summary.problems == 16 and 0 < summary.ci_low < summary.change < summary.ci_high
+
+
+def test_skipping_wasted_groups_trains_the_same_weights_as_trl(toy, toy_folder, tmp_path, monkeypatch):
+    from trl import GRPOTrainer
+
+    def weights(store):
+        trained = training.training_stage(
+            open_run(toy, method="random", train_steps=2, micro_batch=4, dtype="float32", runs_dir=tmp_path / store)
+        )
+        assert 0 < trained.curve.wasted.mean() < 1
+        return load_file(trained.folder / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+
+    ours = weights("ours")
+    monkeypatch.setattr(training, "live_group_trainer", lambda: GRPOTrainer)
+    start = load_file(toy_folder / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    assert (ours - weights("trl")).norm() < 0.01 * (ours - start).norm()
+
+
+def test_report_shows_reasons_and_keeps_problems_as_text(toy, toy_frame):
+    hostile = "<script>alert(1)</script> $\\oops{ {{ 7 * 7 }} Is 3 odd?"
+    frame = pd.concat([toy_frame, pd.DataFrame({"problem": [hostile], "answer": ["yes"]})]).assign(wins=3)
+    chosen = irds.select(frame, "100%", successes="wins", rollouts=8, **toy)
+    page = (chosen.folder / "report.html").read_text()
+    assert "<script" not in page + chosen._repr_html_() and "&lt;script&gt;" in page and "{{ 7 * 7 }}" in page
+    assert page.count("3 / 8") == 121 and page.count(">guessable<") == 1
+    assert all(name in page for name in chosen.motifs.name) and f"{chosen.picks.gain.iloc[0]:.4f}" in page
+    assert chosen.motifs.pool_share.sum() == pytest.approx(1)

@@ -1,0 +1,261 @@
+"""Pools and counts, as people really hold them."""
+
+import csv
+import io
+import json
+
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import irds
+from irds.data import tables
+from irds.data.similarity import near_pairs, tokens
+from irds.pool import read_pool
+from irds.runs.messages import IrdsError
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+HEADER = ["problem", "answer", "rate"]
+ROWS = [
+    *([f"What is {n}, plus {n}; all told?", f"{2 * n:03}", str(n % 9 / 8)] for n in range(1, 25)),
+    ["小明有五个苹果，吃了一半，还剩几个？", "2.5", "0.5"],
+    ['Сколько будет "три"\nплюс один?', "4", "0.375"],
+]
+
+
+def delimited(rows, delimiter=",", ending="\n"):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator=ending).writerows(rows)
+    return text.getvalue()
+
+
+RECORDS = [dict(zip(HEADER, (problem, answer, float(rate)), strict=True)) for problem, answer, rate in ROWS]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+WITH_COMMAS = [[problem, answer.replace(".", ","), rate.replace(".", ",")] for problem, answer, rate in ROWS]
+SAVED = {
+    "bom.csv": "\ufeff" + delimited([HEADER, *ROWS]),
+    "crlf.csv": delimited([HEADER, *ROWS]).replace("\n", "\r\n"),
+    "semicolons.csv": delimited([HEADER, *WITH_COMMAS], ";"),
+    "case.CSV": delimited([[" Problem", "ANSWER", "Rate "], *ROWS]),
+    "blank_rows.csv": delimited([[], HEADER, *ROWS[:5], [], ["", "", ""], *ROWS[5:], []]),
+    "title.csv": "My pool, as of March\n\n" + delimited([HEADER, *ROWS]),
+    "padded_title.csv": "My pool;;\n" + delimited([HEADER, *WITH_COMMAS], ";"),
+    "index.csv": delimited([["", *HEADER], *([index, *row] for index, row in enumerate(ROWS))]),
+    "percent.tsv": delimited([HEADER, *([*row[:2], f"{100 * float(row[2])}%"] for row in ROWS)], "\t"),
+    "windows.jsonl": "\ufeff" + "\r\n\r\n".join(LINES),
+    "list.json": json.dumps(RECORDS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "lines.json": "\n".join(LINES),
+}
+
+
+def pick(pool, budget=8, **settings):
+    return irds.select(pool, budget, **{"method": "variance", "pass_rate": "rate", "rollouts": 8, **settings})
+
+
+def scores(selection):
+    return pd.read_parquet(selection.folder / "scores.parquet")
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(workdir, name):
+    (workdir / name).write_bytes(SAVED[name].encode())
+    problems = read_pool(name)
+    assert [[text, *golds] for text, golds in zip(problems.texts, problems.golds, strict=True)] == [r[:2] for r in ROWS]
+    assert pick(name).indices == pick(pd.DataFrame(RECORDS)).indices
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "problem,answer\nCaf\xe9?,1\n".encode("cp1252"), r"a\.csv, line 2: not UTF-8"),
+        ("a.csv", "problem,answer\n".encode("utf-16"), r"a\.csv, line 1: not UTF-8"),
+        ("a.csv", b"problem,answer\nA,1\nB,2\nC, or D,3\n", r"a\.csv, line 4: 3 cells"),
+        ("a.csv", b'problem,answer\nA,1\n"B,2\nC,3\n', r"a\.csv, line 3: a quote"),
+        ("a.csv", b"problem,answer,answer\nA,1,2\n", "'answer' twice"),
+        ("a.csv", b"problem;answer\nA;1\nB;1,250\n", "line 3: the answer 1,250 may have a decimal comma"),
+        ("a.csv", b"problem,answer\n", "no rows"),
+        ("a.csv", b"problem,question,answer\nA,B,1\n", "could be 'problem' or 'question'.*columns are.*'answer'"),
+        ("a.csv", b"foo,bar\nA,1\n", "--problem; its columns are 'foo', 'bar'"),
+        ("a.csv", b"problem,bar\nA,1\n", "--answer; its columns are"),
+        ("a.jsonl", b'{"problem": "A", "answer": 1}\n\n{"problem": "B", "ans', r"a\.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", b'{"prompt": [{"from": "human"}], "answer": 1}', "line 1: each message needs"),
+        ("a.json", b'{"problem": {"0": "A"}}', "list of JSON objects"),
+        ("a.parquet", b"PAR1 cut short", "not a readable Parquet"),
+        ("a.xlsx", b"", "unknown file type"),
+    ],
+)
+def test_a_bad_file_gets_its_place_and_cause(workdir, name, content, message):
+    (workdir / name).write_bytes(content)
+    with pytest.raises(IrdsError, match=message):
+        irds.select(name, 1, method="random")
+
+
+def test_input_past_a_limit_is_refused(monkeypatch):
+    with pytest.raises(IrdsError, match=r"row 0.*over the limit of 1,000,000"):
+        read_pool(pd.DataFrame({"problem": ["x" * 1_000_001]}))
+    pd.DataFrame(RECORDS).to_parquet("pool.parquet")
+    monkeypatch.setattr(tables, "MAX_ROWS", 10)
+    with pytest.raises(IrdsError, match="over the limit of 10 rows"):
+        read_pool("pool.parquet")
+
+
+def verl_table():
+    rows = [
+        {
+            "prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": problem}],
+            "reward_model": {"ground_truth": answer, "style": "rule"},
+            "extra_info": {"index": index if index % 2 else None, "rate": float(rate)},
+        }
+        for index, (problem, answer, rate) in enumerate(ROWS)
+    ]
+    table = pa.Table.from_pylist(rows).append_column("small", pa.array([None, *range(25)], pa.int8()))
+    return table.replace_schema_metadata({"origin": "test"})
+
+
+def test_a_subset_keeps_columns_types_and_values():
+    pq.write_table(verl_table(), "pool.parquet")
+    chosen = pick("pool.parquet", pass_rate="extra_info.rate", out="subset.parquet")
+    assert pq.read_table("subset.parquet").equals(
+        pq.read_table("pool.parquet").take(chosen.indices), check_metadata=True
+    )
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "json", "csv", "tsv"])
+def test_a_nested_pool_survives_every_format(suffix):
+    pq.write_table(verl_table(), "pool.parquet")
+    chosen = pick("pool.parquet", pass_rate="extra_info.rate", out=f"subset.{suffix}")
+    whole, subset = read_pool("pool.parquet"), read_pool(f"subset.{suffix}")
+    assert subset.turns == [whole.turns[row] for row in chosen.indices]
+    assert subset.golds == [[ROWS[row][1]] for row in chosen.indices]
+
+
+def test_json_lines_come_back_byte_for_byte(workdir):
+    lines = ['{"question":"A?","answer":1.50,"id":123456789012345678901}', '{"answer": "025", "question": "B?"}']
+    (workdir / "pool.jsonl").write_text("\n".join(lines))
+    chosen = irds.select("pool.jsonl", 2, method="random", out="subset.jsonl")
+    assert (workdir / "subset.jsonl").read_text().splitlines() == [lines[row] for row in chosen.indices]
+    with pytest.raises(IrdsError, match="Parquet cannot hold these rows unchanged"):
+        irds.select("pool.jsonl", 2, method="random", out="subset.parquet")
+
+
+def test_datasets_and_dataframes_come_back_as_they_went_in():
+    dataset = datasets.Dataset.from_list(RECORDS).shuffle(seed=0)
+    chosen = pick(dataset)
+    assert chosen.subset.to_list() == [dataset[row] for row in chosen.indices]
+    datasets.DatasetDict(train=dataset, test=dataset.select([0])).save_to_disk("saved")
+    assert pick("saved").indices == chosen.indices and len(read_pool("saved:test")) == 1
+    mixed = pd.DataFrame({"q": ["A?", "B?"], "gold": [1, "025"]}, index=["x", "y"])
+    assert irds.select(mixed, 2, method="random", problem="q").subset.sort_index().equals(mixed)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cells"),
+    [
+        ({"successes": "c", "rollouts": "g"}, [3, None, 0]),
+        ({"failures": "c", "rollouts": "g"}, [5, None, 10]),
+        ({"pass_rate": "c", "rollouts": "g"}, np.float32([0.375, np.nan, 0])),
+        ({"successes": "c"}, ["3/8", "", "0 / 10"]),
+        ({"failures": "c"}, ["5/8", None, "10/10"]),
+    ],
+)
+def test_each_kind_of_count_and_a_missing_one_is_unknown(settings, cells):
+    frame = pd.DataFrame({"problem": ["A?", "B?", "C?"], "answer": [1, 2, 3], "g": [8, 8, 10], "c": cells})
+    chosen = irds.select(frame, 3, method="band", **settings)
+    assert scores(chosen)[["successes", "rollouts"]].to_numpy().tolist() == [[3, 8], [0, 0], [0, 10]]
+    assert chosen.indices == [0, 1, 2]
+    assert pd.read_parquet(chosen.folder / "never_solved.parquet").problem.tolist() == ["C?"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cell", "rollouts", "cause"),
+    [
+        ("successes", "9", 8, "impossible"),
+        ("failures", "-1", 8, "impossible"),
+        ("successes", "0.5", 8, "whole number"),
+        ("successes", "3", None, "out of how many"),
+        ("successes", "3/16", 8, "not out of 8"),
+        ("pass_rate", "37.5", 8, "between 0 and 1"),
+        ("pass_rate", "easy", 8, "not a number"),
+    ],
+)
+def test_an_impossible_count_names_its_line(workdir, kind, cell, rollouts, cause):
+    (workdir / "pool.csv").write_text(f"problem,answer,c\nA?,1,\nB?,2,{cell}\n")
+    with pytest.raises(IrdsError, match=rf"pool\.csv, line 3, column 'c': .*{cause}"):
+        irds.select("pool.csv", 1, method="band", rollouts=rollouts, **{kind: "c"})
+
+
+STORY = "A farmer has 12 hens and each hen lays 3 eggs a week for the whole of the spring. How many eggs are laid in"
+DIRTY = [
+    ("What is 1 + 1?", "2"),
+    ("What is  1 + 1? ", "2.0"),
+    ("WHAT IS 1 + 1?", "2"),
+    ("What is 2 + 2?", "4"),
+    ("What is 2 + 2?", "5"),
+    ("What is 3 + 3?", ""),
+    ("What is 4 + 4?", r"\frac{8"),
+    ("What is 5 + 5?", None),
+    ("What is 5 + 5?", "10"),
+    (None, "1"),
+    ("What is $6+6$?", "12"),
+    ("Is 7 prime?", "Yes"),
+    (f"{STORY} 2 weeks?", "72"),
+    (f"{STORY} 5 weeks?", "180"),
+    ("Add " + "1 + " * 600 + "1.", "601"),
+]
+
+
+@pytest.fixture
+def dirty():
+    pd.DataFrame({"question": ["What is 6 + 6?"]}).to_csv("benchmark.csv", index=False)
+    return pd.DataFrame(DIRTY, columns=["problem", "answer"])
+
+
+def test_select_leaves_out_repeats_broken_golds_and_benchmarks(dirty, capsys):
+    chosen = irds.select(dirty, "100%", method="random", exclude="benchmark.csv")
+    assert sorted(chosen.indices) == [0, 8, 11, 12, 13, 14]
+    said = capsys.readouterr().err
+    assert all(part in said for part in ("3 duplicate", "2 conflicting golds", "1 in a benchmark", "answer = answer"))
+    assert len(pd.read_parquet(chosen.folder / "left_out.parquet")) == len(dirty) - 6
+    with pytest.raises(IrdsError, match="only 7 usable problems"):
+        irds.select(dirty, 8, method="random")
+
+
+def test_check_finds_each_kind(dirty):
+    irds.check(dirty, "benchmark.csv", out="findings.csv")
+    assert pd.read_csv("findings.csv").groupby("kind").row.agg(list).to_dict() == {
+        "duplicate": [1, 2, 4, 7],
+        "near duplicate": [13],
+        "conflicting golds": [3],
+        "empty gold": [5],
+        "unparseable gold": [6],
+        "empty problem": [9],
+        "in a benchmark": [10],
+        "guessable answer": [11],
+        "over-long prompt": [14],
+    }
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_near_pairs_are_those_of_comparing_all_pairs(seed):
+    random, texts = np.random.default_rng(seed), []
+    for _ in range(20):
+        words = random.integers(40, size=random.integers(1, 80))
+        texts += [" ".join(map(str, np.where(random.random(len(words)) < 0.03, 99, words))) for _ in range(6)]
+    runs = [{tuple(words[i : i + 3]) for i in range(max(1, len(words) - 2))} for words in map(tokens, texts)]
+    expected = {(i, j) for j, b in enumerate(runs) for i, a in enumerate(runs[:j]) if 5 * len(a & b) >= 4 * len(a | b)}
+    assert len(expected) > 20 and set(map(tuple, near_pairs(texts).tolist())) == expected
+
+
+def test_every_public_file_loads_with_no_flag(shared_data):
+    files = [*(shared_data / "pools").iterdir(), *(shared_data / "benchmarks").iterdir()]
+    assert len(files) >= 11
+    for path in files:
+        problems = read_pool(path)
+        golds = [problems.gold(index) for index in range(len(problems))]
+        assert irds.verifier.gold_faults(golds).count(None) >= 0.99 * len(problems), path.name
+    assert read_pool(shared_data / "pools" / "svamp.json").problem_columns == ["Body", "Question"]
