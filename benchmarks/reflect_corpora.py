@@ -52,7 +52,7 @@ def table_of(name, store, as_successes):
     if not (result := curation(run)).chosen:
         return None
     half = sum(item.tokens for item in result.original) // 2
-    selected = effects(curation(open_run(name, store, as_successes, token_budget=half)))
+    selected = effects(open_run(name, store, as_successes, token_budget=half))
     table = pd.concat([selected, pd.DataFrame.from_dict(dict(controls(run, result.original)), orient="index")])
     table = table.drop(["Anchors inserted", "Selected"]) if as_successes else table
     scope = "all trajectories" if as_successes else "verified successes"

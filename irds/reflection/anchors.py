@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['MAX_ANCHOR_TOKENS', 'MAX_WORDS', 'LONGEST_SENTENCE', 'DIAG', 'OBS', 'ANCHOR', 'FAILURE_TYPES', 'ATTRIBUTION', 'FIX',
-           'FILLER', 'DANGLING', 'PURPOSE', 'SUBCLAUSE', 'VAGUE', 'ERROR', 'EARLIER', 'Assertion', 'Stuck',
-           'parse_anchor', 'failure_types', 'failure_type', 'terms', 'cause_and_fix', 'met_error', 'is_real_step',
-           'cited_step', 'span_assertion']
+           'FILLER', 'DANGLING', 'PURPOSE', 'SUBCLAUSE', 'ANNOUNCEMENT', 'AFTERMATH', 'VAGUE', 'ERROR', 'EARLIER',
+           'Assertion', 'Stuck', 'parse_anchor', 'failure_types', 'failure_type', 'terms', 'cause_and_fix', 'met_error',
+           'is_real_step', 'cited_step', 'span_assertion']
 
 # %% ../../nbs/reflection/04_anchors.ipynb #eeca4bac
 import json
@@ -115,6 +115,11 @@ FILLER = re.compile(
 DANGLING = re.compile(r"(?:[\s,;:.]|\b(?:but|and|so|however|instead|next time|therefore|then|now)\b)+$", re.I)
 PURPOSE = re.compile(r",? (?:in order |so as )?to (?:find|see|get|make sure|ensure|confirm|determine|check)\b")
 SUBCLAUSE = re.compile(r",? (?:which|when in|and then|then|so that|before|instead of|rather than|but|and) |; ")
+# What only announces a failure, and what only follows from it, are not its cause. Nor is a reason part of a fix.
+ANNOUNCEMENT = re.compile(
+    r"^(?:\S+ ){0,5}(?:failed|was rejected|was wrong|did not work) (?:because(?! of)|since) ", re.I
+)
+AFTERMATH = re.compile(r", (?:so (?!that )|which (?:is why|resulted|caused|led|would|wasted)|since |as )| because ")
 VAGUE = frozenset(
     re.findall(
         r"\w+",
@@ -142,9 +147,12 @@ def _is_whole(text: str) -> bool:
     return singles and text.count('"') % 2 == text.count("`") % 2 == 0 and text.count("(") == text.count(")")
 
 
-def _clause(text: str) -> str:
+def _clause(text: str, is_fix: bool = False) -> str:
     """Trimmed to at most MAX_WORDS, or empty if that cannot be done at a boundary."""
-    text = " ".join(FILLER.sub("", text).split()[: 4 * MAX_WORDS])
+    text = " ".join(FILLER.sub("", ANNOUNCEMENT.sub("", FILLER.sub("", text))).split()[: 4 * MAX_WORDS])
+    if (tail := AFTERMATH.search(text)) and (is_fix or tail[0] != " because "):
+        head = text[: tail.start()]
+        text = head if len(terms(head)) >= 3 and _is_whole(head) else text
     _, but, contrary = text.partition(", but ")
     if but and len(text.split()) > MAX_WORDS and re.match(r"I (?:did not|didn't|forgot)", contrary):
         text = FILLER.sub("", contrary)
@@ -158,7 +166,7 @@ def _fix(sentence: str, cue: re.Match[str]) -> str:
     if modal == "should have" and wanted.startswith("tried to "):
         modal, wanted = "", wanted.removeprefix("tried to ")
     purposes = (wanted[: match.start()] for match in PURPOSE.finditer(wanted))
-    wanted = _clause(next((head for head in purposes if len(terms(head)) >= 3 and _is_whole(head)), wanted))
+    wanted = _clause(next((head for head in purposes if len(terms(head)) >= 3 and _is_whole(head)), wanted), True)
     if len(terms(wanted)) < 2 and not (terms(wanted) and re.search(r"\bit\b", wanted)):
         return ""
     return f"{'should have ' if modal == 'should have' else 'do not ' if modal else ''}{wanted}"

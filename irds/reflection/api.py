@@ -19,7 +19,7 @@ from .classifier import load_classifier
 from .curation import beside, counted, curation, write_curated
 from .features import run_text
 from .fitting import fit_classifier, shipped_examples
-from .profile import profile_lines, run_logs
+from .profile import profile_lines, run_logs, run_tokenizer
 from .report import headline, write_report
 from ..runs.api import check_outputs
 from ..runs.messages import IrdsError
@@ -49,6 +49,9 @@ def _open(name: str, logs: Logs, profile: str | None, settings: dict[str, Any], 
     check_outputs(run, [path for path in outputs if path])
     if run.settings.model or run.settings.coverage == "motifs":
         run_model(run)
+    with run.checking():
+        run_logs(run)
+        run_tokenizer(run)
     return run
 
 

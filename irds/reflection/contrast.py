@@ -11,6 +11,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from .anchors import Assertion, cause_and_fix, parse_anchor, terms
@@ -58,11 +59,12 @@ def _doings(trajectory: Trajectory) -> dict[str, tuple[int, int]]:
     return {term: (message, offset) for message, offset, text in pieces for term in terms(text)}
 
 
-def _fix_terms(trajectory: Trajectory, span: Span) -> set[str]:
-    anchor = parse_anchor(text := trajectory.text(span))
-    wanted = terms(anchor.fix_pattern if isinstance(anchor, Assertion) else cause_and_fix(text)[1] or text)
-    task = trajectory.messages[trajectory.turns[0] - 1]["content"] or ""
-    return wanted - terms(task[:2000]) or wanted
+@lru_cache(maxsize=2**12)
+def _fix_terms(text: str) -> frozenset[str]:
+    """The terms that set a diagnosis's fix apart from its cause."""
+    anchor = parse_anchor(text)
+    cause, fix = (anchor.cause, anchor.fix_pattern) if isinstance(anchor, Assertion) else cause_and_fix(text)
+    return frozenset(terms(fix) - terms(cause) or terms(fix or text))
 
 
 def span_strengths(group: Sequence[Trajectory], kinds: Sequence[str]) -> Iterator[tuple[Trajectory, Span, float, str]]:
@@ -71,15 +73,19 @@ def span_strengths(group: Sequence[Trajectory], kinds: Sequence[str]) -> Iterato
     others = [*successes, *failures] if successes and failures else []
     doings: dict[int, dict[str, tuple[int, int]]] = {}
 
-    def follows(attempt: Trajectory, wanted: set[str], after: tuple[int, int]) -> tuple[bool, bool]:
+    def done_by(attempt: Trajectory) -> dict[str, tuple[int, int]]:
         if id(attempt) not in doings:
             doings[id(attempt)] = _doings(attempt)
-        done = sum(doings[id(attempt)].get(term, (-1, 0)) >= after for term in wanted)
+        return doings[id(attempt)]
+
+    def follows(attempt: Trajectory, wanted: set[str], after: tuple[int, int]) -> tuple[bool, bool]:
+        done = sum(done_by(attempt).get(term, (-1, 0)) >= after for term in wanted)
         return 0 < done >= len(wanted) / 2, bool(attempt.success)
 
     for trajectory in group:
         for span in (span for span in trajectory.spans if span.kind in kinds):
-            wanted = _fix_terms(trajectory, span)
+            acted = [done_by(attempt) for attempt in (trajectory, *others)]
+            wanted = {term for term in _fix_terms(trajectory.text(span)) if any(term in done for done in acted)}
             own = follows(trajectory, wanted, (span.message, span.start if not trajectory.actions else 0))
             rest = [follows(attempt, wanted, (0, 0)) for attempt in others if attempt is not trajectory]
             yield trajectory, span, causal_strength([own, *rest]), "contrast" if others else "outcome"

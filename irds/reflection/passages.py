@@ -85,11 +85,11 @@ def _open_until(trajectory: Trajectory, index: int) -> int:
     content = trajectory.messages[index]["content"]
     if visible_from(content) or trajectory.messages[index].get("reasoning_content"):
         return 0  # The agent has a place for its thoughts, and this is not it.
-    if trajectory.messages[index].get("tool_calls") and re.search(r"\b(?:your?|please)\b", content, re.I):
-        return 0  # Said to the user.
+
     is_final, action = index == trajectory.turns[-1], trajectory.first_actions.get(index)
     if action and not (is_final and content.startswith("```", action.offset)):
-        return action.offset
+        is_to_user = re.search(r"\b(?:your?|please)\b", content[: action.offset], re.I)
+        return 0 if is_to_user else action.offset
     if is_final and len(trajectory.turns) == 1 and (stated := list(STATED_ANSWER.finditer(content))):
         paragraph = content.rfind("\n\n", 0, stated[-1].start())
         return paragraph if paragraph > 0 else max(start for start, _ in sentences(content, 0, stated[-1].end()))

@@ -192,7 +192,7 @@ def profiled(run: Run) -> list[Trajectory]:
         trajectory.tokens, trajectory.agent_tokens = tokens, agent_tokens
         trajectory.spans = [Span(**span) for span in spans]
     if unjudged := run.manifest["stages"]["profile"]["passages_not_judged"]:
-        run.note(f"the classifier judges English only: {unjudged:,} passages in another language are left as they are")
+        run.note(f"the classifier judges English only; passages in another language, left as they are: {unjudged:,}")
     if given := sum(trajectory.has_given_spans for trajectory in trajectories):
         run.note(f"{given:,} trajectories carry spans, which are used as they are; remove that key to class them anew")
     return trajectories

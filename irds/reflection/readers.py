@@ -193,7 +193,7 @@ def _settle_outcomes(trajectories: list[Trajectory], all_successful: bool, note:
     for trajectory in unscored if all_successful else ():
         trajectory.success = True
     if unscored and not all_successful:
-        note(f"{len(unscored):,} trajectories have no outcome, and count as unknown")
+        note(f"no outcome is given for {len(unscored):,} of {len(trajectories):,} trajectories; they count as unknown")
 
 
 def read_logs(

@@ -34,7 +34,7 @@ def reported(run: Run) -> tuple[list[Trajectory], pd.DataFrame]:
 
 def headline(run: Run, curated: bool) -> dict[str, str]:
     if curated and curation(run).chosen:
-        steps = effects(curation(run))
+        steps = effects(run)
         before, after, chosen = (steps.loc[name] for name in ("Before", "Anchors inserted", "Selected"))
         change = after["tokens"] / max(1, before["tokens"]) - 1
         return {
@@ -182,7 +182,7 @@ def write_report(run: Run, curated: bool) -> Path:
         f"Reflection in {', '.join(Path(name).name or name for name in run.settings.logs[:3])}",
         tiles,
         notes=run.manifest["notes"],
-        effects=effects(result).to_dict("index") if result else {},
+        effects=effects(run).to_dict("index") if result else {},
         tallies={"Dropped": result.reasons, "Diagnostic spans": result.diagnoses} if result else {},
         charts={"Where the logs' tokens go": spending.to_dict(), "Trajectories by RTBE": distribution(table["rtbe"])},
         regions=costly_regions(trajectories),

@@ -16,7 +16,7 @@ from dataclasses import replace
 from .anchors import MAX_ANCHOR_TOKENS, Assertion, Stuck, is_real_step, met_error, parse_anchor
 from .contrast import Contrast
 from .features import has_cue
-from .passages import passages, relied_values, values
+from .passages import MARKED_TAGS, passages, relied_values, values
 from .profile import diagnosis_key
 from irds.reflection.trajectories import (
     CountTokens,
@@ -133,7 +133,15 @@ def _placed(trajectory: Trajectory, span: Span, anchor: str) -> list[Edit]:
         return [(span, "")]
     return [(span, ""), (replace(span, field="content", start=visible, end=visible), f"{anchor}\n")]
 
-# %% ../../nbs/reflection/11_rewriting.ipynb #8bc95bda
+# %% ../../nbs/reflection/11_rewriting.ipynb #0b940769
+def _cost(trajectory: Trajectory, span: Span, count: CountTokens) -> int:
+    """The span's tokens, with those of the reflection tag that an anchor would replace along with it."""
+    text = fields(trajectory.messages[span.message])[span.field]
+    opening = re.search(rf"<(?:{MARKED_TAGS})[^<>]*>\s*$", text[max(0, span.start - 60) : span.start])
+    closing = re.match(rf"\s*</(?:{MARKED_TAGS})>", text[span.end : span.end + 60])
+    return count([opening[0] + text[span.start : span.end] + closing[0]])[0] if opening and closing else span.tokens
+
+
 def _why_not(
     assertion: Assertion | None, trajectory: Trajectory, span: Span, needed: set[str], count: CountTokens
 ) -> str:
@@ -144,7 +152,9 @@ def _why_not(
     if not needed <= values(f"x {assertion.cause} x {assertion.fix_pattern}"):
         return "holds a value that later steps use"
     return (
-        "is no longer than its anchor" if count([str(assertion)])[0] > min(span.tokens - 1, MAX_ANCHOR_TOKENS) else ""
+        "is no longer than its anchor"
+        if count([str(assertion)])[0] > min(_cost(trajectory, span, count) - 1, MAX_ANCHOR_TOKENS)
+        else ""
     )
 
 

@@ -155,13 +155,16 @@ class Trajectory:
         for index in self.turns:
             content = self.messages[index].get("content") or ""
             line = content[visible_from(content) :].strip().rpartition("\n")[2]
-            if 0 < len(line) <= 80 and line[-1] not in ".?!>" and len(self.turns) > 1:
+            if re.fullmatch(r"[a-z].{0,78}[^.?!>]", line) and index < len(self.messages) - 1:
                 yield _command(line, index, content.rindex(line))
 
     @cached_property
     def actions(self) -> list[Action]:
         marked = [action for index in self.turns for action in message_actions(self.messages[index], index)]
-        return marked or list(self._short_replies())
+        if marked:
+            return marked
+        bare = list(self._short_replies())
+        return bare if 2 * len(bare) >= len(self.turns) else []
 
     @cached_property
     def first_actions(self) -> dict[int, Action]:
