@@ -15,7 +15,7 @@ from irds.reflection.anchors import Assertion, parse_anchor
 from irds.reflection.classifier import find_spans, load_classifier
 from irds.reflection.curation import curation, effects
 from irds.reflection.features import read_sentences
-from irds.reflection.profile import measure, profiled, run_logs, scores, token_counter
+from irds.reflection.profile import measure, run_logs, scores, token_counter
 from irds.reflection.rewriting import apply_edits
 from irds.runs.run import Run
 from irds.runs.settings import load_settings
@@ -60,24 +60,21 @@ def table_of(name, store, as_successes):
     return table.assign(change=change, corpus=re.split("[/_]", name)[0], scope=scope).reset_index(names="step")
 
 
-def anchors(store):
-    """Each DIAG in the curated successes: its source text or contrast, by a hash of the anchor."""
+def anchors(store, as_successes=False):
     for name in CORPORA:
-        run = open_run(name, store)
-        profiled(run)
-        for item in curation(run).result:
-            for span in item.spans:
-                if isinstance(anchor := parse_anchor(item.text(span)), Assertion):
-                    yield name, item, anchor
+        for item in curation(open_run(name, store, as_successes)).result:
+            parsed = (parse_anchor(item.text(span)) for span in item.spans)
+            yield from (anchor for anchor in parsed if isinstance(anchor, Assertion))
 
 
 def judge_anchors(store):
-    found = [anchor for _, _, anchor in anchors(store)]
+    """The labelled anchors are all those of the verified successes, and a random few from the other trajectories."""
+    found = list(anchors(store))
     pairs = {(anchor.cause, anchor.fix_pattern) for anchor in found}
     print(f"{len(found)} DIAG anchors, {len(pairs)} distinct cause and fix pairs ({len(pairs) / len(found):.0%})")
     with (ROOT / "benchmarks" / "reflect_anchor_labels.csv").open() as file:
         labels = list(csv.DictReader(file))
-    current = {digest(str(anchor))[:12] for anchor in found}
+    current = {digest(str(anchor))[:12] for anchor in (*found, *anchors(store, as_successes=True))}
     print(f"{sum(row['anchor'] in current for row in labels)} of {len(labels)} model-labelled anchors are still made")
     for quality in ("faithful", "actionable"):
         print(f"  {quality}:", dict(Counter((row["source"], row[quality]) for row in labels)))

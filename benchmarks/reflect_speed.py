@@ -24,7 +24,9 @@ def timed(command, records, *flags):
             file.writelines(json.dumps(record) + "\n" for record in records)
         arguments = [Path(sys.executable).with_name("irds"), "reflect", command, "logs.jsonl", "--out", "out.jsonl"]
         start = time.perf_counter()
-        process = subprocess.Popen([*arguments, *flags], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            [*arguments, *flags], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         assert status == 0
@@ -37,7 +39,10 @@ def copies(trajectories, count):
     for copy in range(count):
         for item in trajectories:
             messages = [
-                {**message, "content": message["content"] and message["content"].replace(" the ", f" the {copy} ") + " " * copy}
+                {
+                    **message,
+                    "content": message["content"] and message["content"].replace(" the ", f" the {copy} ") + " " * copy,
+                }
                 for message in item.messages
             ]
             yield {"task_id": f"{copy}/{item.task_id}", "success": item.success, "messages": messages}
@@ -45,12 +50,17 @@ def copies(trajectories, count):
 
 if __name__ == "__main__":
     print(f"Load average at the start: {os.getloadavg()[0]:.1f}")
-    corpora = {"all public logs": ("alfworld_inline", "r1_traces", "reflexion", "tau_bench"), "r1_traces": ("r1_traces",)}
+    corpora = {
+        "all public logs": ("alfworld_inline", "r1_traces", "reflexion", "tau_bench"),
+        "r1_traces": ("r1_traces",),
+    }
     for label, names in corpora.items():
         trajectories = [item for name in names for item in read(name)]
         for count in (1, 10):
             seconds, tokens, memory = timed("profile", copies(trajectories, count))
-            print(f"profile {label} x{count}: {tokens:,} tokens, {seconds:.1f} s, {tokens / seconds:,.0f} a second, {memory:.0f} MB")
+            print(
+                f"profile {label} x{count}: {tokens:,} tokens, {seconds:.1f} s, {tokens / seconds:,.0f} a second, {memory:.0f} MB"
+            )
     for size in (10_000, 100_000):
         draw = np.random.default_rng(0)
         patterns = [set(draw.zipf(1.3, draw.integers(1, 4)) % 2000) for _ in range(size)]

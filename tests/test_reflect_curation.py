@@ -120,7 +120,7 @@ def check_invariants(before, after):
     assert not any(a["role"] == b["role"] == "user" for a, b in pairwise(after.messages[after.turns[0] :]))
     for span in after.spans:
         anchor = parse_anchor(text := after.text(span))
-        assert str(anchor) == text if ANCHOR.search(text) else span.kind == "diagnostic"
+        assert str(anchor) == text if ANCHOR.search(text) else span.kind == "diagnostic" or not after.actions
         if isinstance(anchor, Assertion):
             assert anchor.step is None or 1 <= anchor.step < after.steps[span.message]
         if anchor and span.message != after.turns[-1]:
@@ -226,6 +226,17 @@ def test_text_that_later_steps_rely_on_stays(tmp_path, options):
     thought = "<reflection>Let me double-check. Yes, the fare is 305. That is correct.</reflection>\nAction: pay "
     needed, idle = run_on(api.curate, [episode(thought + "305"), episode(thought + "9")], tmp_path, options)
     assert "the fare is 305" in needed["messages"][3]["content"] and idle["messages"][3]["content"] == "Action: pay 9"
+
+
+def test_a_check_goes_whole_and_a_retraction_stays(tmp_path, options):
+    check = (
+        " Let me double-check. 6 * 7 = 42. And 42 / 7 = 6. It divides evenly. Also 7 * 6 = 42. Yes, that is correct."
+    )
+    start, end = "<think>\n6 * 7 = 41.\n\nWait, that is a contradiction.\n\n6 * 7 = 42.", "\n</think>\n42"
+    (found,) = run_on(
+        api.curate, [{"prompt": "6 * 7?", "completion": start + check + end, "reward": 1}], tmp_path, options
+    )
+    assert found["messages"][1]["content"] == start + end
 
 
 def test_a_graders_answer_never_reaches_training(tmp_path, options):

@@ -85,7 +85,10 @@ def test_sft_trains_on_anchors_and_calls_but_not_on_observations(tmp_path, token
 def test_a_real_model_is_held_to_the_schema(tmp_path, tokenizer):
     run = Run(load_settings(None, {"model": DEFAULT_TOKENIZER, "runs_dir": tmp_path}))
     types = [*FAILURE_TYPES, "rate_limit"]
-    questions = [Question(SLIPS[0][2], "", [None]), Question("step 4: pay with sum=5", "step 4: pay with sum=7", [4], True)]
+    questions = [
+        Question(SLIPS[0][2], "", [None]),
+        Question("step 4: pay with sum=5", "step 4: pay with sum=7", [4], True),
+    ]
     for question, reply in zip(questions, _replies(run, questions, types), strict=True):
         jsonschema.validate(json.loads(reply), assertion_schema(question.steps, types))
 

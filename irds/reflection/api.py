@@ -18,7 +18,7 @@ from .anchors import failure_types
 from .classifier import load_classifier
 from .curation import beside, counted, curation, write_curated
 from .features import run_text
-from .fitting import fit_classifier, shipped_examples
+from .fitting import borrow_labels, fit_classifier, shipped_examples
 from .profile import profile_lines, run_logs, run_tokenizer
 from .report import headline, write_report
 from ..runs.api import check_outputs
@@ -106,7 +106,8 @@ def fit(logs: Logs, out: Place, **settings: Any) -> Result:
     for item in labelled:
         examples.add(item, item.spans, rest="none")
     unlabelled, given = [item for item in run_logs(run) if not item.has_given_spans], len(examples.kinds)
-    tensors, encoder = {}, None
+    borrow_labels(examples, unlabelled, default := load_classifier())
+    tensors, encoder, before_weak = {}, None, len(examples.kinds)
     if run.settings.model:
         from irds.reflection.motifs import reflection_sae, stored_encoder
 
@@ -116,8 +117,8 @@ def fit(logs: Logs, out: Place, **settings: Any) -> Result:
     classifier = fit_classifier(examples, unlabelled, encoder)
     classifier.sae, classifier.model = tensors, run_model(run).identity if tensors else ""
     if not labelled:
-        classifier.finder = load_classifier().finder
+        classifier.finder = default.finder
     write_atomically(out, classifier.to_bytes())
-    weak = counted(Counter(examples.kinds[given:])) or "the logs gave none"
-    summary = {"labelled spans": f"{given:,}", f"weak labels ({weak})": f"{len(examples.kinds) - given:,}"}
+    weak = counted(Counter(examples.kinds[before_weak:])) or "the logs gave none"
+    summary = {"labelled spans": f"{given:,}", f"weak labels ({weak})": f"{len(examples.kinds) - before_weak:,}"}
     return Result(summary, {"Classifier": out})

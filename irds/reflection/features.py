@@ -25,7 +25,8 @@ from .trajectories import Span, Trajectory, fields
 # %% ../../nbs/reflection/05_features.ipynb #26f44d07
 CUES = {
     "attribution": ATTRIBUTION.pattern,
-    "own_fault": r"\b(?:i|my) (?:\w+ )?(?:assumed|forgot|used|passed|searched|tried|kept|did not|didn't|mis\w+"
+    "own_fault": r"\b(?:i|my|agent) (?:\w+ )?(?:failed|assumed|forgot|used|passed|searched|tried|kept"
+    r"|did not|didn't|mis\w+"
     r"|overlooked|confused|accidentally|should have|clicked|called|chose|picked|dropped|typed)\b|\bstep \d",
     "cause": r"\b(?:because|due to|caused?|which is why|led to|the (?:problem|mistake|error) (?:is|was))\b",
     "fix": FIX.pattern.lower().replace("(?p<modal>", "(?:") + r"|\binstead\b",

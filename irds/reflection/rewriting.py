@@ -164,6 +164,11 @@ def _is_stuck(trajectory: Trajectory, span: Span) -> bool:
     return span.kind == "exploratory" and (after_error or has_cue(trajectory.text(span), "doubt"))
 
 
+def _retracts(text: str) -> bool:
+    """Flatly says that something was wrong. Without it, reasoning would jump from one result to another."""
+    return has_cue(text, "mistake") and not any(has_cue(text, name) for name in ("doubt", "question", "check"))
+
+
 def rewrite(
     trajectory: Trajectory, assertions: Mapping[int, Assertion | None], count: CountTokens, tally: Counter[str]
 ) -> Trajectory:
@@ -182,6 +187,8 @@ def rewrite(
             said.add(diagnosis_key(new))
             tally["deleted as a repeat" if is_repeat else f"kept as text: it {reason}" if reason else "anchored"] += 1
             edits += [(span, "" if is_repeat else new)] if is_repeat or reason else _placed(trajectory, span, new)
+        elif span.kind == "exploratory" and not trajectory.actions and _retracts(text):
+            edits.append((span, text))
         elif step not in stuck and _is_stuck(trajectory, span) and count([str(Stuck(step))])[0] <= span.tokens:
             stuck.add(step)
             edits += _placed(trajectory, span, str(Stuck(step)))
