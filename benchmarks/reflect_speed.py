@@ -58,9 +58,8 @@ if __name__ == "__main__":
         trajectories = [item for name in names for item in read(name)]
         for count in (1, 10):
             seconds, tokens, memory = timed("profile", copies(trajectories, count))
-            print(
-                f"profile {label} x{count}: {tokens:,} tokens, {seconds:.1f} s, {tokens / seconds:,.0f} a second, {memory:.0f} MB"
-            )
+            speed = f"{tokens / seconds:,.0f} a second"
+            print(f"profile {label} x{count}: {tokens:,} tokens, {seconds:.1f} s, {speed}, {memory:.0f} MB")
     for size in (10_000, 100_000):
         draw = np.random.default_rng(0)
         patterns = [set(draw.zipf(1.3, draw.integers(1, 4)) % 2000) for _ in range(size)]

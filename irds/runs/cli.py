@@ -7,7 +7,8 @@ __all__ = ['app', 'Text', 'PoolArgument', 'Overrides', 'Problem', 'Answer', 'Pro
            'AllSuccessful', 'Threshold', 'Fitted', 'parse_overrides', 'run', 'select', 'check', 'main',
            'reflect_profile', 'reflect_curate', 'reflect_fit']
 
-# %% ../../nbs/runs/09_cli.ipynb #c02dc9c6
+# %% ../../nbs/runs/09_cli.ipynb #4207c8b0
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -145,6 +146,11 @@ AllSuccessful = Annotated[
 ]
 Threshold = Annotated[Text, _option("The lowest reward that is a success.", "X")]
 Fitted = Annotated[Text, _option("A classifier from `irds reflect fit`.", "FILE")]
+
+
+@reflect.callback()
+def _collect_rarely() -> None:
+    gc.set_threshold(200_000)  # Logs are millions of long-lived dicts. Scanning them often costs a fifth of the time.
 
 
 @reflect.command("profile")
