@@ -137,7 +137,7 @@ def _load(entry: Entry) -> Motifs:
 
 
 motif_stage = Stage(
-    "motifs", 2, lambda run: {"codes": code_stage, **run.settings.only("motifs", "seed")}, _build, _load
+    "motifs", 3, lambda run: {"codes": code_stage, **run.settings.only("motifs", "seed")}, _build, _load
 )
 
 

@@ -28,7 +28,7 @@ Indices = NDArray[np.intp]
 
 def discounted_gain(leverage: Array, closeness: NDArray[np.float32]) -> Array:
     """The gain, from phi' A^-1 phi and the highest cosine to a pick."""
-    return np.asarray(np.log1p(np.maximum(leverage, 0)) * (1 - np.minimum(closeness, 1, dtype=np.float64) ** 4))
+    return np.asarray(np.log1p(np.maximum(leverage, 0)) * np.maximum(1 - closeness.astype(np.float64) ** 4, 0.5))
 
 # %% ../nbs/08_selection.ipynb #8eef229a
 BLOCK = 256
@@ -190,4 +190,4 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
     return {"picks": len(picks.indices)}
 
 
-selection_stage = Stage("selection", 1, _inputs, _build, lambda entry: entry.frame("picks.parquet"))
+selection_stage = Stage("selection", 2, _inputs, _build, lambda entry: entry.frame("picks.parquet"))

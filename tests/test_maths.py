@@ -52,7 +52,7 @@ def plain_greedy(design, budget, ridge, twins=None):
     for _ in range(budget):
         gain = np.linalg.slogdet(information + outer)[1] - np.linalg.slogdet(information)[1]
         if twins is not None and picks:
-            gain *= 1 - (twins @ twins[picks].T).max(1).clip(0, 1) ** 4
+            gain *= (1 - (twins @ twins[picks].T).max(1).clip(0, 1) ** 4).clip(min=0.5)
         gain[picks] = -np.inf
         picks.append(int(gain.argmax()))
         gains.append(gain.max())

@@ -77,7 +77,8 @@ class Table:
         return len(self.rows)
 
     def place(self, row: int) -> str:
-        return f"line {self.lines[row]}" if self.lines else f"row {row} (from 0)"
+        """A line of a text file, counted from 1, or else a row, counted from 0."""
+        return f"line {self.lines[row]}" if self.lines else f"row {row}"
 
     def where(self, row: int) -> str:
         return f"{self.name}, {self.place(row)}"

@@ -67,7 +67,7 @@ def _sample_batch(
 
     prompt_of = torch.tensor([index for index, request in enumerate(requests) for _ in request.seeds], device=device)
     cache, logits, mask, lengths = (
-        output.past_key_values,
+        output.cache,
         output.logits[prompt_of, -1],
         mask[prompt_of],
         lengths[prompt_of],

@@ -111,7 +111,7 @@ def _make_toy(run: Run, entry: Entry) -> dict[str, Any]:
     return {}
 
 
-toy_model = Stage("toy", 1, lambda run: {}, _make_toy, lambda entry: entry.folder)
+toy_model = Stage("toy", 2, lambda run: {}, _make_toy, lambda entry: entry.folder)
 
 
 @per_run

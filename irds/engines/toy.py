@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEMPLATE', 'toy_tokenizer', 'train_toy']
 
-# %% ../../nbs/engines/00_toy.ipynb #1aab677d
+# %% ../../nbs/engines/00_toy.ipynb #861ad2cf
 from typing import Any
 
 from ..data.tasks import generated_table
@@ -49,10 +49,16 @@ def train_toy(steps: int = 300) -> tuple[Any, Any]:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
         model = LlamaForCausalLM(config)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3, fused=True)
-        for _ in range(steps):
-            rows = torch.randint(len(texts), (32,))
-            model(batch.input_ids[rows], labels=labels[rows]).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # Its products are so small that threads only wait for each other.
+        try:
+            for step in range(steps):
+                optimizer.param_groups[0]["lr"] = 4e-3 * min(1, 3 * (1 - step / steps))
+                rows = torch.randint(len(texts), (32,))
+                model(batch.input_ids[rows], labels=labels[rows]).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        finally:
+            torch.set_num_threads(threads)
     return model.eval(), tokenizer

@@ -19,22 +19,30 @@ FILLER = frozenset(
         r"\w+",
         "let given compute determine express enter answer value calculate suppose following form shown does final "
         "result text textbf mathbf mathrm left right begin end cdot cdots dots ldots dotsb "
-        "quad qquad displaystyle boxed overline align aligned array",
+        "quad qquad displaystyle boxed overline align aligned array textit mathop mathbb dotsm bullet "
+        "separated commas",
     )
 )
 SPOKEN = {
     "lfloor": "floor", "rfloor": "floor", "lceil": "ceiling", "rceil": "ceiling", "pmatrix": "matrix",
     "bmatrix": "matrix", "vmatrix": "determinant", "pmod": "modulo", "equiv": "congruent", "circ": "degrees",
     "frac": "fraction", "dfrac": "fraction", "tfrac": "fraction", "binom": "binomial", "dbinom": "binomial",
-    "infty": "infinity",
+    "infty": "infinity", "proj": "projection",
 }  # fmt: skip
-NOT_CONTENT = re.compile(r"\[asy\].*?(\[/asy\]|$)|\b(enter|(express|give|round|write) your answer)\b[^.]*", re.DOTALL)
+NOT_CONTENT = re.compile(
+    r"\[asy\].*?(\[/asy\]|$)|\b(enter|(express|give|round|write) your answer)\b[^.]*", re.DOTALL | re.IGNORECASE
+)
 WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]{2}|[^\W\d_\u3040-\u30ff\u4e00-\u9fff]{3,}")
+
+
+def _names_points(word: str) -> bool:
+    return word.isupper() and list(word) == sorted(word)  # Such as ABC or PQRS.
 
 
 def prose_words(text: str) -> list[str]:
     """Words of three letters or more, LaTeX commands included. Chinese and Japanese are cut into pairs."""
-    return [SPOKEN.get(word, word) for word in WORD.findall(NOT_CONTENT.sub(" ", text[:4000].casefold()))]
+    words = [word.casefold() for word in WORD.findall(NOT_CONTENT.sub(" ", text[:4000])) if not _names_points(word)]
+    return [SPOKEN.get(word, word) for word in words]
 
 # %% ../../nbs/motifs/01_names.ipynb #2e3456f8
 def name_motifs(coordinates: NDArray[np.float32], texts: Sequence[str], words: int = 3) -> pd.DataFrame:
@@ -55,7 +63,7 @@ def name_motifs(coordinates: NDArray[np.float32], texts: Sequence[str], words: i
     for index, scores in enumerate(correlation):
         stems: dict[str, int] = {}
         for word in np.argsort(-scores, kind="stable")[: 4 * words]:
-            if scores[word] > 0 and len(stems) < words:
+            if scores[word] > 0.4 * max(scores.max(), 0) and len(stems) < words:
                 stems.setdefault(vocabulary[word].removesuffix("s")[:6], word)  # "root" and "roots" are one word.
         if chosen := list(stems.values()):
             table.loc[index] = [", ".join(vocabulary[chosen]), float(scores[chosen].sum() / words)]
