@@ -66,7 +66,7 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
     for label, source in _models(run).items():
         for name, (problems, usable) in benchmark_pools(run).items():
             verdicts = grade_rollouts(run, source, problems, usable, run.settings.eval_samples)
-            run.note(f"{Path(name).name}, {label} training: {describe_rollouts(verdicts, len(usable))}")
+            run.note(f"{Path(name).name}, {label} training: {describe_rollouts(verdicts)}")
             scores.append(tally(verdicts).reset_index().assign(benchmark=name, model=label))
             tokens += int(verdicts["tokens"].sum())
     table = pd.concat(scores, ignore_index=True)

@@ -20,7 +20,7 @@ from .data.signal import Counts, Kind, column_counts
 from .engines.bank import DEFAULT_MAX_NEW_TOKENS, FIRST_SHARD, bank_key, completions, prompt_keys
 from .engines.models import ModelSource, run_model
 from .grading.rewards import Reply, grade_replies, grader_key
-from .pool import Pool, eligible, run_pool
+from .pool import Pool, eligible, has_own_reward, originals, run_pool
 from .runs.messages import IrdsError
 from .runs.run import Run, Stage, per_run
 from .runs.store import Entry, digest
@@ -53,14 +53,18 @@ def grade_rollouts(run: Run, source: ModelSource, problems: Pool, indices: Seque
             ]
             measured = {"correct": grade_replies(run, problems, replies), "tokens": shard["token_ids"].map(len)}
             graded.append(shard[["problem", "sample", "truncated", "new"]].assign(**measured))
-            if not checked and sum(map(len, graded)) >= min(FIRST_SHARD // 2, len(indices)) * count:
+            if (
+                not checked
+                and shard["token_ids"].map(len).any()
+                and sum(map(len, graded)) >= min(FIRST_SHARD // 2, len(indices)) * count
+            ):
                 _stop_if_cut_off(pd.concat(graded))
                 checked = True
-    if not graded:
+    verdicts = pd.concat(graded).sort_values(["problem", "sample"], ignore_index=True)
+    if not verdicts["tokens"].any():
         raise IrdsError(
             f"{problems.table.name}: no prompt leaves room for max_new_tokens in the model's context; lower it"
         )
-    verdicts = pd.concat(graded).sort_values(["problem", "sample"], ignore_index=True)
     if verdicts["correct"].isna().all():
         raise IrdsError(f"{problems.table.name}: the verifier gave no verdict on any of {len(verdicts):,} rollouts")
     return verdicts
@@ -78,8 +82,8 @@ def tally(verdicts: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(flags).groupby(verdicts["problem"]).sum().astype(np.int64)
 
 
-def describe_rollouts(verdicts: pd.DataFrame, asked: int) -> str:
-    skipped = asked - verdicts["problem"].nunique()
+def describe_rollouts(verdicts: pd.DataFrame) -> str:
+    skipped = verdicts["problem"][verdicts["tokens"] == 0].nunique()
     return (
         f"{len(verdicts):,} rollouts, {verdicts['correct'].mean():.1%} right, "
         f"{verdicts['truncated'].mean():.1%} cut off, "
@@ -87,10 +91,8 @@ def describe_rollouts(verdicts: pd.DataFrame, asked: int) -> str:
         + (f"; {skipped:,} prompts were too long for the model's context" if skipped else "")
     )
 
-# %% ../nbs/02_rollouts.ipynb #3828f592
-@per_run
-def given_counts(run: Run) -> Counts | None:
-    """The counts that came with the pool, for every problem in it."""
+# %% ../nbs/02_rollouts.ipynb #15c6f485
+def _read_counts(run: Run) -> Counts | None:
     settings, problems = run.settings, run_pool(run)
     if settings.rollout_logs:
         return log_counts(
@@ -106,6 +108,16 @@ def given_counts(run: Run) -> Counts | None:
         if column := getattr(settings, kind):
             return column_counts(problems, kind, column, settings.rollouts, run.note)
     return None
+
+
+@per_run
+def given_counts(run: Run) -> Counts | None:
+    """The counts that came with the pool, for every problem in it. A problem with none takes those of its copy."""
+    if counts := _read_counts(run):
+        for index, first in enumerate(originals(run_pool(run), maths=not has_own_reward(run))):
+            if not counts.rollouts[first]:
+                counts.successes[first], counts.rollouts[first] = counts.successes[index], counts.rollouts[index]
+    return counts
 
 
 def to_sample(run: Run) -> list[int]:
@@ -160,10 +172,10 @@ def count_table(run: Run) -> pd.DataFrame:
     """`tally` for each eligible problem, from the given counts and the sampled ones."""
     given = given_counts(run) or Counts.unknown(len(run_pool(run)))
     table = pd.DataFrame({"successes": given.successes, "rollouts": given.rollouts, "truncated": 0, "ungraded": 0})
-    if asked := len(to_sample(run)):
+    if to_sample(run):
         sampled = tally(rollout_stage(run))
         table.loc[sampled.index] = sampled
-        run.note(f"sampled: {describe_rollouts(rollout_stage(run), asked)}")
+        run.note(f"sampled: {describe_rollouts(rollout_stage(run))}")
     return table.iloc[eligible(run)]
 
 

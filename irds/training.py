@@ -154,6 +154,9 @@ def _train(run: Run, model: Any, tokenizer: Any, rows: list[dict[str, Any]], his
         config = GRPOConfig(
             scratch, **grpo_settings(run, len(rows)), save_strategy="no", report_to="none", disable_tqdm=True
         )
+        config._n_gpu = min(
+            config.n_gpu, 1
+        )  # With more visible, the trainer would try DataParallel, which TRL refuses.
         advance = transformers.TrainerCallback()
         advance.on_step_end = lambda *_, **__: bar.update() and None
         trainer = live_group_trainer()(

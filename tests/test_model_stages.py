@@ -194,3 +194,18 @@ def test_report_shows_reasons_and_keeps_problems_as_text(toy, toy_frame):
     assert page.count("3 / 8") == 121 and page.count(">guessable<") == 1
     assert all(name in page for name in chosen.motifs.name) and f"{chosen.picks.gain.iloc[0]:.4f}" in page
     assert chosen.motifs.pool_share.sum() == pytest.approx(1)
+
+
+def test_a_prompt_too_long_for_the_model_is_a_cut_off_failure_and_not_an_unknown(toy, toy_frame):
+    frame = pd.concat([toy_frame.head(3), pd.DataFrame({"problem": ["1 + " * 3000], "answer": ["1"]})])
+    chosen = irds.select(frame, 4, method="variance", **toy)
+    assert chosen.picks.set_index("row").loc[3, ["successes", "rollouts", "truncated"]].tolist() == [0, 8, 8]
+    with pytest.raises(IrdsError, match="no prompt leaves room"):
+        irds.select(frame, 1, method="band", max_new_tokens=5000, **toy)
+
+
+def test_an_edited_reward_is_not_served_old_verdicts_in_a_reused_folder(toy, tmp_path):
+    for value in (0, 1):
+        (tmp_path / "reward.py").write_text(f"def compute_score(solution_str):\n    return {value}\n")
+        settings = open_run(toy, pool="toy:train:5", reward=tmp_path / "reward.py").settings
+        assert irds.rollouts.run_counts(Run(settings, folder=tmp_path / "run")).successes.tolist() == [8 * value] * 5

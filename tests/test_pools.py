@@ -259,3 +259,56 @@ def test_every_public_file_loads_with_no_flag(shared_data):
         golds = [problems.gold(index) for index in range(len(problems))]
         assert irds.verifier.gold_faults(golds).count(None) >= 0.99 * len(problems), path.name
     assert read_pool(shared_data / "pools" / "svamp.json").problem_columns == ["Body", "Question"]
+
+
+QUESTIONS = [f"{'How many' if n % 2 else 'Count the'} legs on {n} {'cats' if n % 3 else 'hens'}?" for n in range(1, 21)]
+
+
+@pytest.mark.parametrize("instruction", [" Let's think step by step.", " Reply with nothing but the number, please."])
+@pytest.mark.parametrize("others", [0, 30])
+def test_verbatim_copies_are_excluded_whatever_else_the_benchmark_holds(instruction, others):
+    frame = pd.DataFrame({"problem": [question + instruction for question in QUESTIONS], "answer": 1})
+    pd.DataFrame({"problem": [*frame.problem[:3], *(f"Halve {n}." for n in range(others))]}).to_parquet("test.parquet")
+    assert sorted(irds.select(frame, "100%", method="random", exclude="test.parquet").indices) == list(range(3, 20))
+
+
+def test_one_question_under_several_prompts_is_one_problem():
+    def prompt(system, text):
+        return [{"role": "system", "content": system}, {"role": "user", "content": text}]
+
+    rows = [(prompt("Be brief.", rf"{text} Put your answer in \boxed{{}}."), "4", None) for text in QUESTIONS]
+    rows += [(prompt("Be kind.", f"{text} Think step by step."), "4.0", 3) for text in QUESTIONS[1:]]
+    rows += [(prompt("Be kind.", QUESTIONS[0]), "5", 3)]
+    frame = pd.DataFrame(rows, columns=["prompt", "answer", "wins"])
+    chosen = irds.select(frame, "100%", method="band", successes="wins", rollouts=8)
+    assert sorted(chosen.indices) == list(range(1, 20)) and (chosen.picks.successes == 3).all()
+    assert irds.check(frame).counts["conflicting golds"] == 1
+
+
+@pytest.mark.parametrize(
+    ("wins", "expected"), [([1, 0, 1, 0, 0], [[2, 3], [0, 2]]), ([1, 1, 1, 0, 0], [[1, 1], [0, 1]])]
+)
+def test_copies_counts_are_added_only_if_they_were_measured_apart(wins, expected):
+    frame = pd.DataFrame({"problem": [*"AAABB"], "answer": 1, "wins": wins})
+    chosen = irds.select(frame, 1, method="band", successes="wins", rollouts=1)
+    assert scores(chosen)[["successes", "rollouts"]].to_numpy().tolist() == expected
+
+
+def test_cells_that_could_be_misread(workdir):
+    assert read_pool(pd.DataFrame({"problem": ["A?"], "answer": np.float32([2.35])})).golds == [["2.35"]]
+    assert read_pool(pd.DataFrame({"problem": ["A?"], "solution": [r"$\boxed{2}$ and $\boxed{3}$."]})).golds == [
+        ["2, 3"]
+    ]
+    solved = [{"role": "user", "content": "A?"}, {"role": "assistant", "content": "It is 1."}]
+    assert read_pool(pd.DataFrame({"messages": [solved]}), ["messages"]).turns == [(("user", "A?"),)]
+
+    verl_table().to_pandas().to_csv("nested.csv")
+    assert read_pool("nested.csv").turns[0] == (("system", "Be brief."), ("user", ROWS[0][0]))
+    diagrams = [f"Find side {n}.\n[asy]\n" + "draw(A--B);\n" * 30 + "[/asy]" for n in range(3)]
+    pd.DataFrame({"problem": diagrams, "answer": 1}).to_csv("diagrams.csv", index=False)
+    assert read_pool("diagrams.csv").texts == diagrams
+
+    (workdir / "tabs.tsv").write_text("problem\tanswer\nA?\t0,5\n")
+    with pytest.raises(IrdsError, match="line 2: the answer 0,5 may have a decimal comma"):
+        read_pool("tabs.tsv")
+    assert read_pool("tabs.tsv", decimal="comma").golds == [["0.5"]]

@@ -134,6 +134,7 @@ def test_a_full_disk_leaves_nothing_half_written_and_the_run_resumes(toy, toy_fr
         {"out": "hard.csv"},
         {"out": "logs/../held_out.csv"},
         {"out": "logs/1.jsonl"},
+        {"out": "logs/new.parquet"},
         {"out": "subset.csv", "report": "pool.csv"},
     ],
 )

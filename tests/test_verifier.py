@@ -40,6 +40,23 @@ def test_known_hard_case(case):
     assert is_correct(case["completion"], case["gold"]) is case["correct"]
 
 
+@pytest.mark.parametrize(
+    ("completion", "right", "wrong"),
+    [
+        (r"First try \boxed{10}. Wait, that's a mistake. So \boxed{1}", "1", "10"),
+        ("The answer is 10. No, I miscounted. The answer is 1", "1", "10"),
+        (r"\boxed{135, 225}", "225, 135", "135225"),
+        (r"\boxed{1} or \boxed{200}", "200, 1", "1200"),
+        (r"\boxed{\textbf{(C) } 12}", "12", "D"),
+        (r"\boxed{\text{(B)}\ 2\sqrt{2}}", r"\sqrt{8}", "2"),
+        ("\\boxed{5}\n\nChecking the answer: $2(5)+1=11$.", "5", "11"),
+        (r"\boxed{y=3, x=2}", "(2, 3)", "(3, 2)"),
+    ],
+)
+def test_a_completion_earns_the_answer_that_it_means(completion, right, wrong):
+    assert grade([completion] * 2, [right, wrong]) == [True, False]
+
+
 # Each gold, the answers that equal it, and the answers that do not.
 ANSWERS = [
     (

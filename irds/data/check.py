@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .layouts import squeeze
-from .similarity import leaks, near_pairs
+from .similarity import near_pairs
 from ..pool import Pool, leave_out
 
 # %% ../../nbs/data/06_check.ipynb #919765d9
@@ -74,11 +74,11 @@ def _problem_findings(
             yield "guessable answer", index, f"gold: {problems.gold(index)[:40]!r}"
         if lengths[index] > limit:
             yield "over-long prompt", index, f"{lengths[index]:,} tokens, over {limit:,}"
-    for later, earlier in {later: earlier for earlier, later in near_pairs(problems.texts).tolist()}.items():
+    for later, earlier in {later: earlier for earlier, later in near_pairs(problems.questions).tolist()}.items():
         if reasons[later] != "duplicate":
             yield "near duplicate", later, f"like {problems.table.place(problems.rows[earlier])}"
     for benchmark in benchmarks:
-        for index, other in leaks(problems.texts, benchmark.texts).items():
+        for index, other in problems.overlap(benchmark).items():
             yield "in a benchmark", index, benchmark.table.where(benchmark.rows[other])
 
 

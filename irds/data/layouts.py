@@ -13,7 +13,10 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from .tables import Table, unpack
+from ..grading.answers import stated_answers
 from ..runs.messages import IrdsError
 from ..verifier import last_boxed
 
@@ -44,7 +47,9 @@ def read_turns(cells: Sequence[Any]) -> Turns:
     first = unpack(cells[0])
     if len(cells) == 1 and isinstance(first, list) and all(isinstance(message, dict) for message in first):
         try:
-            return tuple([(message["role"], _content(message)) for message in first])
+            turns = tuple([(message["role"], _content(message)) for message in first])
+            # A closing assistant turn is a worked solution, which the model must not be shown.
+            return turns[:-1] if len(turns) > 1 and turns[-1][0] == "assistant" else turns
         except (KeyError, TypeError):
             raise ValueError("each message needs a 'role' and text as its 'content'") from None
     if any(isinstance(cell, list | dict | bytes) for cell in cells):
@@ -65,23 +70,33 @@ def read_gold(cell: Any) -> str:
     if isinstance(cell, list):
         return ", ".join(filter(None, map(read_gold, cell)))
     text = "" if is_blank(cell) else str(cell)
-    if (boxed := last_boxed(text) if "\\boxed" in text or "\\fbox" in text else None) is not None:
-        return boxed.strip()
+    if isinstance(cell, float) and len(text) > 12 and abs(cell) < 1e6 and float(np.float32(cell)) == cell:
+        return str(np.float32(cell))  # A float32 column turns 2.35 into 2.3499999046325684.
+    if ("\\boxed" in text or "\\fbox" in text) and (boxed := last_boxed(text)) is not None:
+        stated = stated_answers(text)  # A solution may box two roots side by side.
+        return ", ".join(stated) if stated[-1:] == (boxed,) else boxed
     return text.rpartition("####")[2].strip()
 
 # %% ../../nbs/data/01_layouts.ipynb #6dc97b30
-def restore_decimals(golds: Sequence[str], decimal: str | None, where: Callable[[int], str]) -> list[str]:
+def restore_decimals(
+    golds: Sequence[str], decimal: str | None, delimiter: str | None, where: Callable[[int], str]
+) -> list[str]:
     """Golds from a spreadsheet, with decimal commas turned into points."""
     commas = {index for index, gold in enumerate(golds) if re.fullmatch(r"-?\d+,\d+", gold)}
     if decimal is None:
-        unclear = {index for index in commas if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", golds[index])}
-        if any(re.fullmatch(r"-?\d*\.\d+", gold) for gold in golds):
+        like_thousands = {index for index in commas if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", golds[index])}
+        only_thousands, semicolons = like_thousands == commas, delimiter == ";"
+        if (
+            not commas
+            or any(re.fullmatch(r"-?\d*\.\d+", gold) for gold in golds)
+            or (only_thousands and not semicolons)
+        ):
             decimal = "point"
-        elif unclear and unclear == commas:
-            index = min(unclear)
+        elif only_thousands or not semicolons:
+            index = min(commas - like_thousands or commas)
             raise IrdsError(
-                f"{where(index)}: the answer {golds[index]} may have a decimal comma or a thousands separator; "
-                "set decimal=comma or decimal=point"
+                f"{where(index)}: the answer {golds[index]} may have a decimal comma, or be a list or a number of "
+                "thousands; set decimal=comma or decimal=point"
             )
     return [
         gold.replace(",", ".") if decimal != "point" and index in commas else gold for index, gold in enumerate(golds)

@@ -75,9 +75,8 @@ def log_files(source: str) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_file():
         return [path]
-    files = (
-        sorted(path.rglob("completions_*.parquet")) or sorted(path.glob("*.jsonl")) or sorted(path.glob("*.parquet"))
-    )
+    dumps = [file for file in path.glob("*.jsonl") if file.stem.isdecimal()]
+    files = sorted(dumps or list(path.rglob("completions_*.parquet")) or path.glob("*.jsonl"))
     if not files:
         problem = (
             "holds no <step>.jsonl or completions_<step>.parquet files" if path.is_dir() else "no such file or folder"

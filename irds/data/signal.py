@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from .layouts import is_blank
@@ -89,17 +90,25 @@ def read_count(cell: Any, kind: Kind, rollouts: Any) -> tuple[float, int]:
 def column_counts(
     problems: Pool, kind: Kind, column: str, rollouts: int | str | None, note: Callable[[str], None]
 ) -> Counts:
-    """Counts for each problem. Copies of a problem usually carry copies of one measurement, so the first is used."""
+    """Counts for each problem."""
     table, counts, rounded = problems.table, Counts.unknown(len(problems)), 0
     names = [table.require(column), *([table.require(rollouts)] if isinstance(rollouts, str) else [])]
+    by_row = Counts.unknown(len(table))
     for row, cells in enumerate(table.values(names)):
         try:
             successes, total = read_count(cells[0], kind, cells[1] if isinstance(rollouts, str) else rollouts)
         except ValueError as error:
             raise IrdsError(f"{table.where(row)}, column {names[0]!r}: {error}") from None
-        if not counts.rollouts[problem := problems.problem_of_row[row]]:
-            counts.successes[problem], counts.rollouts[problem] = round(successes), total
-            rounded += abs(successes - round(successes)) > 0.1
+        by_row.successes[row], by_row.rollouts[row] = round(successes), total
+        rounded += abs(successes - round(successes)) > 0.1
+    # Copies of a problem that always agree carry copies of one measurement. If any differ, each row was measured apart.
+    measured = np.c_[problems.problem_of_row, by_row.successes, by_row.rollouts][by_row.rollouts > 0]
+    distinct = pd.DataFrame(measured).drop_duplicates()
+    if are_separate := distinct[0].duplicated().any():
+        note("copies of a problem have different counts, so the counts of each problem's copies were added up")
+    problem, successes_of, rollouts_of = (measured if are_separate else distinct.to_numpy()).T
+    np.add.at(counts.successes, problem, successes_of)
+    np.add.at(counts.rollouts, problem, rollouts_of)
     known = np.count_nonzero(counts.rollouts)
     note(f"counts: {kind} from {names[0]!r}, known for {known:,} of {len(problems):,} problems")
     if rounded:

@@ -39,7 +39,7 @@ def unpack(value: Any) -> Any:
         parsers: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
         for parse in parsers:
             try:
-                return parse(value)
+                return parse(value.replace("}\n {", "}, {"))  # pandas writes an array's items with no comma.
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value
@@ -153,12 +153,12 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _shape(path: Path, delimiter: str) -> tuple[int, int]:
-    """How many of the first rows share the commonest width above one, and that width."""
-    rows = csv.reader(islice(_text_lines(path), 2000), delimiter=delimiter)
-    widths = Counter(len(cells) for cells in islice(rows, 200) if len(cells) > 1)
+def _shape(path: Path, delimiter: str) -> tuple[float, int]:
+    """The share of the first rows that have the commonest width above one, and that width."""
+    rows = [cells for cells in islice(csv.reader(islice(_text_lines(path), 5000), delimiter=delimiter), 200) if cells]
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     width, count = widths.most_common(1)[0] if widths else (1, 0)
-    return count, width
+    return count / max(len(rows), 1), width
 
 
 def _read_delimited(path: Path) -> Table:

@@ -48,17 +48,24 @@ def fits_context(run: Run, model: Any, prompt_ids: Sequence[int]) -> bool:
 # %% ../../nbs/engines/04_bank.ipynb #0d49efea
 def _draw(run: Run, source: ModelSource, wanted: Sequence[tuple[str, Any, list[int]]], bar: Any) -> pd.DataFrame:
     """Draw the given sample numbers of each (key, turns, numbers)."""
-    from irds.engines.local import Request, Sampling, sample
+    from irds.engines.local import Completion, Request, Sampling, sample
 
     (model, tokenizer), prompting = frozen_model(run, source), Prompting.of(run)
     requests, labels = [], []
     for key, turns, numbers in wanted:
         prompt = prompting.render(turns, tokenizer)
-        if fits_context(run, model, ids := encode_prompt(prompt, tokenizer)):
-            requests.append(Request(ids, [int(digest([run.settings.seed, key, number]), 16) for number in numbers]))
-            labels.append((key, numbers, prompting.reply_start(prompt)))
-    bar.update(len(wanted) - len(requests))
-    groups = sample(model, tokenizer, requests, Sampling(**sampling_settings(run)), bar.update)
+        seeds, ids = (
+            [int(digest([run.settings.seed, key, number]), 16) for number in numbers],
+            encode_prompt(prompt, tokenizer),
+        )
+        requests.append(Request(ids, seeds) if fits_context(run, model, ids) else None)
+        labels.append((key, numbers, prompting.reply_start(prompt)))
+    bar.update(requests.count(None))
+    drawn = iter(sample(model, tokenizer, list(filter(None, requests)), Sampling(**sampling_settings(run)), bar.update))
+    groups = [
+        next(drawn) if request else [Completion([], truncated=True)] * len(numbers)
+        for request, (_, numbers, _) in zip(requests, labels, strict=True)
+    ]
     rows = [
         {
             "key": key,
@@ -77,7 +84,7 @@ def completions(
 ) -> Generator[pd.DataFrame, None, None]:
     """Samples 0 to `count` - 1 of the given problems, a shard at a time: first the stored ones, then the new.
 
-    A prompt that leaves no room for a completion in the model's context gets none.
+    A prompt that leaves no room for a completion in the model's context is cut off before its first token.
     """
     keys, bank = prompt_keys(run, problems, indices), Entry(run.store / "completions" / bank_key(run, source))
     stored: dict[str, set[int]] = defaultdict(set)
@@ -102,6 +109,6 @@ def completions(
         edges = [0, *range(first, len(missing), shard_size), len(missing)] if missing else []
         with progress("rollouts", len(keys), "problem", done=len(keys) - len(missing)) as bar:
             for start, end in pairwise(edges):
-                if len(shard := _draw(run, source, missing[start:end], bar)):
-                    bank.write_frame(f"{digest(missing[start:end])}.parquet", shard)
-                    yield shard.assign(problem=[keys[key] for key in shard["key"]], new=True)
+                shard = _draw(run, source, missing[start:end], bar)
+                bank.write_frame(f"{digest(missing[start:end])}.parquet", shard)
+                yield shard.assign(problem=[keys[key] for key in shard["key"]], new=True)

@@ -131,7 +131,7 @@ _FILLER = re.compile(
     re.I,
 )
 _SUPPOSED = re.compile(
-    r"\b(?:if|whether|suppose|assume|check|verify|test|wrong|incorrect|n't think|not think)"
+    r"\b(?:if|whether|suppose|assume|(?:check|verify|test|confirm)(?:ing)?|wrong|incorrect|n't think|not think)"
     r"( that)?( the| my| our)? $",
     re.I,
 )
@@ -161,7 +161,19 @@ def _read(text: str, marker: re.Match[str]) -> Statement | None:
     words = _answer_in_words(window[skipped:])
     return Statement(words, start, marker.end() + skipped + len(words), "words") if words else None
 
-# %% ../../nbs/grading/01_answers.ipynb #7ab884d1
+# %% ../../nbs/grading/01_answers.ipynb #1234adcf
+_CORRECTION = re.compile(
+    r"\b(?:wait|actually|mistake\w*|wrong|incorrect|error|oops|sorry|correct(?:ed|ion|ing| answer)|instead"
+    r"|no(?=[,:.])|not (?:right|correct)|forgot|mis(?:count|read|calculat)\w*|re-?(?:check|comput|calculat|do)\w*)\b",
+    re.I,
+)
+
+
+def _is_cut_repeat(text: str, earlier: Statement, last: Statement) -> bool:
+    unfinished = last.kind != "box" and last.end == len(text)
+    return unfinished and earlier.answer.startswith(last.answer) and not _CORRECTION.search(text, earlier.end)
+
+
 def _statements(text: str) -> list[Statement]:
     found: list[Statement] = []
     for marker in deque(_MARKER.finditer(text), maxlen=_MAX_STATEMENTS):
@@ -170,7 +182,7 @@ def _statements(text: str) -> list[Statement]:
             found.append(statement)
     last_box = max((each.start for each in found if each.kind == "box"), default=-1)
     firm = [each for each in found if each.kind == "box" or (each.kind == "maths" and each.start > last_box)]
-    if len(firm) > 1 and firm[-1].end == len(text) and firm[-2].answer.startswith(firm[-1].answer):
+    if len(firm) > 1 and _is_cut_repeat(text, *firm[-2:]):
         firm.pop()  # A repetition that ran out of tokens: "The answer is 12. The answer is 1".
     return firm or found[:1]
 
@@ -180,11 +192,7 @@ _ALTERNATIVE = re.compile(
     r"|(?:could|may|can) (?:also )?be)\b",
     re.I,
 )
-_CORRECTION = re.compile(
-    r"\b(?:wait|actually|mistake\w*|wrong|incorrect|error|oops|sorry|correct(?:ed|ion|ing| answer)|instead"
-    r"|no(?=[,:.])|not (?:right|correct)|forgot|mis(?:count|read|calculat)\w*|re-?(?:check|comput|calculat|do)\w*)\b",
-    re.I,
-)
+
 _WORKING = re.compile(r"\d ?(?:[-+*/×=]|\\times|\\cdot) ?\d|\b(?:so|thus|hence|therefore|then|finally|total)\b", re.I)
 _NEARBY_CHARS = 120
 

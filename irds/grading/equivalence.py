@@ -19,7 +19,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 from sympy.parsing import sympy_parser
 
-from .notation import plain_number, quick_verdict, rounds_to, split_unit
+from .notation import plain_number, quick_verdict, rounds_to, split_unit, without_option
 
 # %% ../../nbs/grading/03_equivalence.ipynb #de398cca
 def forbid_python() -> None:
@@ -297,7 +297,7 @@ def same_answer(gold: str, answer: str) -> bool:
     """Whether two standardised answers are equivalent. May be slow, or raise: call it in a worker."""
     if (verdict := quick_verdict(gold, answer)) is not None:
         return verdict
-    gold, answer = (re.sub(r"^[a-zA-Z] ?\\in(?![a-z]) ?", "", text) for text in (gold, answer))
+    gold, answer = (re.sub(r"^[a-zA-Z] ?\\in(?![a-z]) ?", "", without_option(text)) for text in (gold, answer))
     if _SET.search(gold) or _SET.search(answer):
         return _same_set(gold, answer)
     golds, answers = _members(gold), _members(answer)
@@ -307,7 +307,10 @@ def same_answer(gold: str, answer: str) -> bool:
     if len(golds) > 1 and len(answers) > 1:
         return _same_list(golds, answers)
     if len(answers) > 1 and gold_entries and gold_entries[0] == "()" and "\\{" not in answer:
-        return _same_in_order(gold_entries[1], answers)
+        are_coordinates = all(re.match(r"[xyz] ?=", member) for member in answers)  # These have an order of their own.
+        return _same_in_order(
+            gold_entries[1], sorted(answers, key=lambda member: member[0]) if are_coordinates else answers
+        )
     if len(golds) > 1:
         return bool(
             answer_entries

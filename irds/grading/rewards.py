@@ -49,6 +49,7 @@ def load_reward(name: str) -> Reward:
         else:
             module = importlib.import_module(place)
         reward: Reward = getattr(module, function)
+        inspect.signature(reward)
     except Exception as error:
         raise IrdsError(f"cannot load the reward {name}: {type(error).__name__}: {first_line(error)}") from None
     return reward
@@ -142,7 +143,7 @@ def run_reward(run: Run) -> Reward | None:
 
 def grader_key(run: Run) -> Any:
     """What stored verdicts depend on. A user's function can depend on anything, so its verdicts last for one run."""
-    return run.manifest["id"] if has_own_reward(run) else verifier.VERSION
+    return run.id if has_own_reward(run) else verifier.VERSION
 
 
 def reward_source(run: Run) -> str:
@@ -150,7 +151,7 @@ def reward_source(run: Run) -> str:
     if not (reward := run_reward(run)):
         return str(verifier.VERSION)
     if run.given_reward:
-        return str(run.manifest["id"])  # An object in memory has no file to vouch for it.
+        return run.id  # An object in memory has no file to vouch for it.
     return digest([run.settings.reward, Path(inspect.getfile(inspect.getmodule(reward) or reward)).read_bytes().hex()])
 
 

@@ -47,8 +47,11 @@ def check_outputs(run: Run, outputs: Sequence[Path]) -> None:
     ]
     for position, output in enumerate(outputs):
         target = output.resolve()
-        if target.exists() and any(place.samefile(source) for place in (target, *target.parents) for source in inputs):
-            raise IrdsError(f"{output} is an input, or inside one, and will not be overwritten; choose another name")
+        # A new Parquet file inside a dataset's folder would become part of that dataset.
+        is_clash = target.exists() or target.suffix == ".parquet"
+        places = [place for place in (target, *target.parents) if is_clash and place.exists()]
+        if any(place.samefile(source) for place in places for source in inputs):
+            raise IrdsError(f"{output} is an input, or inside one, and will not be written; choose another place")
         if target in [other.resolve() for other in outputs[:position]]:
             raise IrdsError(f"{output} is named for two outputs")
         existing = next(parent for parent in target.parents if parent.exists())

@@ -40,13 +40,14 @@ def stage_notebooks(run: Run) -> list[str]:
 
 # %% ../../nbs/runs/08_driver.ipynb #d2c8dd54
 @contextmanager
-def _own_kernel() -> Iterator[str]:
+def _own_kernel(run: Run) -> Iterator[str]:
     """A kernel that is this very Python. The one called python3 may belong to another environment."""
     from ipykernel.kernelspec import write_kernel_spec
 
     earlier = os.environ.get("JUPYTER_PATH", "")
     with tempfile.TemporaryDirectory() as folder:
-        write_kernel_spec(Path(folder) / "kernels" / "python3", extra_arguments=["--log-level=ERROR"])
+        environment = {"env": {"IRDS_RUN_ID": run.id}}
+        write_kernel_spec(Path(folder) / "kernels" / "python3", environment, extra_arguments=["--log-level=ERROR"])
         os.environ["JUPYTER_PATH"] = folder + os.pathsep + earlier
         try:
             yield "python3"
@@ -70,7 +71,7 @@ def run_profile(profile: str, overrides: Mapping[str, Any]) -> Path:
     parameters = {**settings, "profile": profile, "run_dir": str(run.folder)}
     logging.getLogger("papermill").setLevel(logging.ERROR)  # It warns of each setting that a notebook does not list.
     names = stage_notebooks(run)
-    with _own_kernel() as kernel:
+    with _own_kernel(run) as kernel:
         for number, name in enumerate(names, 1):
             say(f"[{number}/{len(names)}] {name}")
             output = run.folder / f"{name}.ipynb"

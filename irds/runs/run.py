@@ -46,11 +46,12 @@ class Run:
         self.store = Path(settings.runs_dir).expanduser() / "store"
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:4]}"
         self.folder = Path(folder) if folder else self.store.parent / stamp
+        # The driver gives its notebooks one identity. Any other use is a new run, even in an old folder.
+        self.id = (folder and os.environ.get("IRDS_RUN_ID")) or uuid.uuid4().hex
         self.memo: dict[Any, Any] = {}
         self._show: Callable[[str], None] = say
         self.manifest: dict[str, Any] = {
             "format": FORMAT_VERSION,
-            "id": uuid.uuid4().hex,
             "settings": settings.model_dump(mode="json"),
             "seed": settings.seed,
             "versions": {

@@ -45,7 +45,7 @@ class Settings(BaseModel):
     # The model, and how it is prompted, sampled and graded
     model: str | None = None
     revision: str | None = None
-    device: str | None = None
+    device: Literal["cuda", "mps", "cpu"] | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
     system_prompt: str = ""
     instruction: str = r"Please reason step by step, and put your final answer within \boxed{}."
