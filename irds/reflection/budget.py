@@ -101,7 +101,7 @@ class _Core:
             mask = moves[worths.argmax()]
 
 
-def local_search(items: Items, budget: int, chosen: list[int]) -> list[int]:
+def local_search(items: Items, budget: int, chosen: list[int], restart: bool = False) -> list[int]:
     holders = Counter(pattern for index in chosen for pattern in items.patterns[index])
     price, inside = sum(items.values[index] for index in chosen) / max(1, len(holders)), set(chosen)
 
@@ -125,6 +125,10 @@ def local_search(items: Items, budget: int, chosen: list[int]) -> list[int]:
         budget - sum(items.costs[index] for index in settled),
     )
     mask = problem.improve(np.array([index in inside for index in core]))
+    if restart and len(core) <= CORE:
+        kicked = (problem.repack(mask, forced) for forced in range(len(core)))
+        ends = [problem.improve(start) for start in kicked if problem.worth(start) >= 0]
+        mask = max([mask, *ends], key=lambda end: float(problem.worth(end)))
     return settled + [index for index, is_in in zip(core, mask, strict=True) if is_in]
 
 
@@ -136,7 +140,8 @@ def choose(items: Items, budget: int) -> list[int]:
     covered = {pattern for index in by_value for pattern in items.patterns[index]}
     price = (sum(items.values[index] for index in by_value) or 1) / max(1, len(covered))
     starts = {tuple(sorted(by_value)), *(tuple(sorted(greedy(items, budget, price * k))) for k in (0.1, 0.3, 1, 10))}
-    chosen = set(max((local_search(items, budget, list(start)) for start in sorted(starts)), key=items.objective))
+    best = max((local_search(items, budget, list(start)) for start in sorted(starts)), key=items.objective)
+    chosen = set(local_search(items, budget, best, restart=True))
     left = budget - sum(items.costs[index] for index in chosen)
     for index in sorted(range(len(items.costs)), key=lambda index: (not items.patterns[index], items.costs[index])):
         if index not in chosen and items.costs[index] <= left:

@@ -135,7 +135,7 @@ def main() -> None:
         sys.exit(f"irds: {' '.join(str(error).splitlines())}")
 
 # %% ../../nbs/runs/09_cli.ipynb #6ec90b51
-reflect = typer.Typer(help="Measure reflection in agent logs, and shorten them for training.", no_args_is_help=True)
+reflect = typer.Typer(help="Measure reflection in agent logs, and shorten them for training.")
 app.add_typer(reflect, name="reflect")
 
 Logs = Annotated[list[str], typer.Argument(help="Files or folders of agent logs, and any SWE-Bench reports for them.")]
