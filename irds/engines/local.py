@@ -55,7 +55,7 @@ def stop_tokens(model: Any, tokenizer: Any) -> list[int]:
 
 @torch.inference_mode()
 def _sample_batch(
-    model: Any, requests: Sequence[Request], sampling: Sampling, stops: Sequence[int]
+    model: Any, requests: Sequence[Request], sampling: Sampling, stops: Sequence[int], advance: Callable[[int], Any]
 ) -> list[Completion]:
     device, limit = model.device, sampling.max_new_tokens
     width = max(len(request.prompt_ids) for request in requests)
@@ -96,6 +96,7 @@ def _sample_batch(
             keep = running.nonzero()[:, 0]
             cache.reorder_cache(keep)
             rows, tokens, mask, lengths, running = rows[keep], tokens[keep], mask[keep], lengths[keep], running[keep]
+        advance(0)  # A batch can take minutes, and the progress bar's clock should keep running.
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
         inputs = {"attention_mask": mask, "position_ids": lengths[:, None] + step, "cache": cache}
         logits = model(tokens[:, None], **inputs, use_cache=True).logits[:, -1]
@@ -136,7 +137,7 @@ def sample(
     results: list[list[Completion]] = [[] for _ in requests]
     for batch in _batches(model, requests, sampling.max_new_tokens):
         completions = iter(
-            _sample_batch(model, [requests[index] for index in batch], sampling, stop_tokens(model, tokenizer))
+            _sample_batch(model, [requests[index] for index in batch], sampling, stop_tokens(model, tokenizer), advance)
         )
         for index in batch:
             results[index] = [next(completions) for _ in requests[index].seeds]

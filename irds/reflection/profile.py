@@ -17,7 +17,7 @@ from typing import Any
 import pandas as pd
 from tokenizers import Tokenizer
 
-from ..data.tables import _json_line
+from ..data.tables import json_line
 from ..engines.models import hub_source, run_model
 from ..engines.toy import toy_tokenizer
 from .anchors import MAX_ANCHOR_TOKENS, Assertion, parse_anchor
@@ -211,7 +211,7 @@ def record(trajectory: Trajectory) -> dict[str, Any]:
 
 
 def json_lines(records: Iterable[dict[str, Any]]) -> bytes:
-    return b"".join(_json_line(each) + b"\n" for each in records)
+    return b"".join(json_line(each) + b"\n" for each in records)
 
 
 def profile_lines(run: Run) -> bytes:

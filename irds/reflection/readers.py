@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.tables import READERS, _refuse_oversize, _text_lines
+from ..data.tables import READERS, refuse_oversize, text_lines
 from .layouts import earlier_notes, reward_of, to_trajectory
 from .trajectories import Message, Trajectory
 from ..runs.messages import IrdsError, say
@@ -43,7 +43,7 @@ def _episode(parts: list[list[str]]) -> list[Message]:
 def _reflexion_episodes(path: Path) -> Iterator[tuple[int, bool | None, list[list[str]]]]:
     parts: list[list[str]] = []
     start, success = 0, None
-    for number, line in enumerate(_text_lines(path), 1):
+    for number, line in enumerate(text_lines(path), 1):
         line = line.rstrip("\r\n") + "\n"
         label = match[1] if (match := LABEL.match(line)) else None
         section = re.match(r"-+ BEGIN (\w+) AGENTS|#{20}", line)
@@ -76,7 +76,7 @@ def reflexion_records(path: Path) -> Records:
 
 # %% ../../nbs/reflection/02_readers.ipynb #d6f7c585
 def json_records(path: Path) -> Records:
-    text, decoder = "".join(_text_lines(path)), json.JSONDecoder()
+    text, decoder = "".join(text_lines(path)), json.JSONDecoder()
     is_list = text.lstrip().startswith("[")
     between = re.compile(r"[\s,\]]*" if is_list else r"[\s\ufeff]*")
     position, line, counted = text.index("[") + 1 if is_list else 0, 1, 0
@@ -109,7 +109,7 @@ def _unwrapped(path: Path, records: list[tuple[str, Any]]) -> list[tuple[str, An
 
 
 def file_records(path: Path) -> Records:
-    _refuse_oversize(str(path), size=path.stat().st_size)
+    refuse_oversize(str(path), size=path.stat().st_size)
     if path.suffix.lower() in (".txt", ".log"):
         yield from reflexion_records(path)
     else:

@@ -44,4 +44,15 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Any:
     """A progress bar that stays hidden for quick work, and is redrawn rarely when it goes to a log."""
     stream = _terminal()
     interval = 0.2 if stream.isatty() else 3
-    return tqdm(desc=label, total=total, initial=done, unit=unit, file=stream, delay=3, mininterval=interval, ncols=90)
+    return tqdm(
+        desc=label,
+        total=total,
+        initial=done,
+        unit=unit,
+        file=stream,
+        delay=3,
+        mininterval=interval,
+        miniters=0,
+        smoothing=0,
+        ncols=90,
+    )
