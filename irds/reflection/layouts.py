@@ -6,9 +6,10 @@
 __all__ = ['ROLES', 'CONVERSATIONS', 'PROMPTS', 'COMPLETIONS', 'VERDICTS', 'REWARDS', 'WORDS', 'KNOWN_KEYS', 'chat_messages',
            'earlier_notes', 'take_messages', 'reward_of', 'outcome', 'to_trajectory']
 
-# %% ../../nbs/reflection/01_layouts.ipynb #9b69d378
+# %% ../../nbs/reflection/01_layouts.ipynb #a4524211
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,7 +115,16 @@ def chat_messages(given: Any) -> list[Message]:
 # %% ../../nbs/reflection/01_layouts.ipynb #bbbf3e3c
 CONVERSATIONS = ("messages", "conversations", "conversation", "traj", "history", "trajectory")
 PROMPTS = ("prompt", "input", "question", "problem", "instruction")
-COMPLETIONS = ("completion", "response", "output", "generation", "solution")
+COMPLETIONS = (
+    "completion",
+    "response",
+    "model_response",
+    "output",
+    "model_output",
+    "generation",
+    "generated_solution",
+    "solution",
+)
 
 
 def earlier_notes(notes: list[Any]) -> str:
@@ -145,6 +155,26 @@ def _stepwise(steps: list[Any]) -> list[Message]:
     return [message for shown, reply in pairs for message in _exchange(shown, reply)]
 
 
+def _system(record: dict[str, Any]) -> list[Message]:
+    given = _take(record, ("system", "system_prompt"))
+    return chat_messages([{"role": "system", "content": given}]) if given else []
+
+
+def _row(record: dict[str, Any]) -> list[Message]:
+    """A prompt and a completion, each in a column of its own."""
+    if all(record.get(name) is None for name in COMPLETIONS[:-1]):  # `solution` is often the gold, and not the model's.
+        for name, value in record.items():
+            if isinstance(value, str | list) and re.search("respon|generat|complet|output|predict|reply", str(name)):
+                raise IrdsError(f"the model's reply could be 'solution' or {name!r}; rename it to 'completion'")
+    if record.get("prompt") is None and isinstance(record.get("instruction"), str):  # Alpaca's two halves of a prompt.
+        record["prompt"] = f"{record.pop('instruction')}\n\n{_take(record, PROMPTS) or ''}".strip()
+    messages = _exchange(_take(record, PROMPTS), _take(record, COMPLETIONS))
+    for name in ("reasoning_content", "reasoning"):
+        if isinstance(record.get(name), str) and not messages[-1].get("reasoning_content"):
+            messages[-1]["reasoning_content"] = record.pop(name)
+    return messages
+
+
 def take_messages(record: dict[str, Any]) -> list[Message] | None:
     """Remove the conversation from a record and return it. None if the record is not a trajectory."""
     if isinstance(inner := record.get("trajectory"), dict) and isinstance(inner.get("steps"), list):
@@ -155,11 +185,10 @@ def take_messages(record: dict[str, Any]) -> list[Message] | None:
     if (conversation := _take(record, CONVERSATIONS)) is not None:
         for name in ("trajectory", "replay_config"):  # SWE-agent's second copy of its steps, and its configuration.
             record.pop(name, None)
-        system = [{"role": "system", "content": record.pop("system")}] if isinstance(record.get("system"), str) else []
-        return system + chat_messages(conversation)
+        return _system(record) + chat_messages(conversation)
     if all(any(record.get(name) is not None for name in names) for names in (PROMPTS, COMPLETIONS)):
         record.pop("full_cot", None)
-        return _exchange(_take(record, PROMPTS), _take(record, COMPLETIONS))
+        return _system(record) + _row(record)
     if isinstance(record.get("memory"), list) and "is_success" in record:
         record["notes_only"] = True
         return _exchange(str(record.get("name", "")), earlier_notes(record.pop("memory")))
@@ -186,6 +215,10 @@ def reward_of(record: dict[str, Any]) -> float | None:
 
 def outcome(record: dict[str, Any], threshold: float | None) -> bool | None:
     for name in VERDICTS:
+        # These two also name a gold answer and a count of tests, so a number in them yields to better evidence.
+        is_spelt_out = re.fullmatch("true|false", str(record.get(name)).strip(), re.I)
+        if name in ("correct", "passed") and not is_spelt_out and ("failed" in record or reward_of(record) is not None):
+            continue
         if (word := str(record.get(name)).strip().lower()) not in WORDS:
             raise IrdsError(f"its {name} is {word[:40]!r}; expected true, false or null")
         if WORDS[word] is not None:

@@ -11,14 +11,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .trajectories import Span, Trajectory, acting_calls, call_text, fields, visible_from
+from .trajectories import FENCED, Span, Trajectory, acting_calls, call_text, fields, visible_from
 
 # %% ../../nbs/reflection/03_passages.ipynb #6a4d6dd1
 MARKED_TAGS = "reflection|self_reflection|self-reflection|reflect|critique"
 OPEN_TAGS = "think|thinking|thought|reasoning|scratchpad|memory_recall"
 BOUNDARY = re.compile(
-    r"```.*?(?:```|\Z)"
-    r"|<(?P<kept>action|tool_call|function|execute|command|code|answer|output|tool_response|information|search)\b"
+    rf"```{FENCED}(?:```|\Z)"
+    r"|<(?P<kept>action|tool_call|function\w*|execute\w*|command|code|answer|output|tool_response|information|search"
+    r"|invoke|parameter|content|\w+_file|file_text|diff|patch|attempt_completion)\b"
     r"[^<>\n]{0,80}>.*?(?:</(?P=kept)>|\Z)"
     rf"|<(?P<closes>/?)(?P<tag>{MARKED_TAGS}|{OPEN_TAGS})(?P<attributes> [^<>\n]{{0,80}})?>"
     r"|^(?:> )?(?P<label>(?:self-)?reflection|thought|think|reasoning|act|action|action input|observation"
@@ -67,6 +68,8 @@ def _scan(text: str, index: int, name: str, open_until: int, is_final: bool) -> 
                 continue
         elif tag and (last_close.get(tag, -1) >= start or (tag == "think" and before and not before.start())):
             stack.append(tag)  # A tag that is never closed was only mentioned, unless a reasoning block was cut off.
+        if not stack and (label == "final answer" or (is_final and label == "answer")):
+            return  # All that follows is the answer, whatever labels it holds.
         if stack:
             is_whole = before and after and tag == stack[-1] != "think" and not before["closes"] and after["closes"]
             outer = (before.start(), after.end()) if is_whole and before and after else None
@@ -75,7 +78,8 @@ def _scan(text: str, index: int, name: str, open_until: int, is_final: bool) -> 
         elif before and label.endswith(("reflection", "thought", "think", "reasoning")):
             if after is None:  # What follows the label's own line may be an action or the answer.
                 end = start + len(text[start:].partition("\n")[0])
-            if not (is_final and after is None and not text[end:].strip()):
+            is_mid_reply = before is marks[0] and text[: before.start()].strip()
+            if not (is_final and after is None and (is_mid_reply or not text[end:].strip())):
                 yield Passage(index, name, start, end, label.endswith("reflection"), (before.start(), end))
         elif not label and start < open_until:
             yield Passage(index, name, start, min(end, open_until))
@@ -91,6 +95,8 @@ def _open_until(trajectory: Trajectory, index: int) -> int:
         is_to_user = re.search(r"\b(?:your?|please)\b", content[: action.offset], re.I)
         return 0 if is_to_user else action.offset
     if is_final and len(trajectory.turns) == 1 and (stated := list(STATED_ANSWER.finditer(content))):
+        if len(stated) > 1 and (part := re.search(r"^\W{0,3}(?:[a-e]\)|part \w\b)", content, re.I | re.M)):
+            return min(part.start(), stated[0].start())  # Each part has a final answer of its own.
         paragraph = content.rfind("\n\n", 0, stated[-1].start())
         return paragraph if paragraph > 0 else max(start for start, _ in sentences(content, 0, stated[-1].end()))
     return 0

@@ -181,7 +181,7 @@ def _inputs(run: Run) -> dict[str, Any]:
     }
 
 
-profile_stage = Stage("profile", 1, _inputs, _build, lambda entry: entry.json("spans.json"))
+profile_stage = Stage("profile", 2, _inputs, _build, lambda entry: entry.json("spans.json"))
 
 
 @per_run

@@ -10,7 +10,7 @@ __all__ = ['Records', 'LABEL', 'SUFFIXES', 'EXPECTED', 'reflexion_records', 'jso
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +111,9 @@ def _unwrapped(path: Path, records: list[tuple[str, Any]]) -> list[tuple[str, An
 def file_records(path: Path) -> Records:
     refuse_oversize(str(path), size=path.stat().st_size)
     if path.suffix.lower() in (".txt", ".log"):
-        yield from reflexion_records(path)
+        with path.open("rb") as file:  # Folders of runs hold all manner of text logs, in any encoding.
+            is_reflexion = any(b"Question:" in line for line in file)
+        yield from reflexion_records(path) if is_reflexion else ()
     else:
         read = json_records if path.suffix.lower() in (".json", ".traj") else _table_records
         yield from _unwrapped(path, list(read(path)))
@@ -196,6 +198,21 @@ def _settle_outcomes(trajectories: list[Trajectory], all_successful: bool, note:
         note(f"no outcome is given for {len(unscored):,} of {len(trajectories):,} trajectories; they count as unknown")
 
 
+def _tell_namesakes_apart(files: Iterable[list[Trajectory]]) -> None:
+    """Many logs number their tasks from 0. Across files, one number is one task only if a prompt agrees."""
+    first_file: dict[tuple[str, str], int] = {}
+    for number, found in enumerate(files):
+        attempts: dict[str, list[Trajectory]] = {}
+        for item in found:
+            if str(item.task_id).isdecimal():
+                attempts.setdefault(str(item.task_id), []).append(item)
+        for task_id, items in attempts.items():
+            asked = [next((str(m["content"]) for m in item.messages if m["role"] == "user"), "") for item in items]
+            namesake = min([first_file.setdefault((task_id, prompt), number) for prompt in asked])
+            for item in items:
+                item.namesake = namesake
+
+
 def read_logs(
     sources: Sequence[str | Path],
     threshold: float | None = None,
@@ -227,5 +244,6 @@ def read_logs(
         raise IrdsError(f"no trajectory found in {', '.join(map(str, sources))}; {EXPECTED}")
     if passed_over:
         note(f"files with no trajectory ({len(passed_over):,}): {', '.join(list(dict.fromkeys(passed_over))[:5])}")
+    _tell_namesakes_apart(found for _, found in read.values())
     _settle_outcomes(trajectories, all_successful, note)
     return trajectories
