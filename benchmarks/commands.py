@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -61,7 +62,8 @@ def timed(arguments, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        write_copies(Path(scratch))
+        with ProcessPoolExecutor(1) as other:  # A child's peak memory starts at its parent's, so this one stays small.
+            other.submit(write_copies, Path(scratch)).result()
         for label, arguments in COMMANDS.items():
             seconds, gigabytes = timed(arguments, scratch)
             print(f"| {label} | {seconds:.1f} s | {gigabytes:.1f} GB |", flush=True)

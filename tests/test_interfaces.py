@@ -106,7 +106,7 @@ def test_the_installed_wheel_runs_a_profile_and_all_three_ways_agree(workdir):
 def test_no_lesson_variable_can_overwrite_a_setting(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     parameters = [cell for cell in cells if "parameters" in cell.metadata.get("tags", [])]
-    assert len(parameters) == any("notebook_run(globals())" in cell.source for cell in cells)
+    assert len(parameters) == any("notebook_run(globals()" in cell.source for cell in cells)
     lesson = [node for cell in cells if parameters and cell not in parameters for node in ast.parse(cell.source).body]
     names = [name for node in lesson if not isinstance(node, ast.FunctionDef | ast.ClassDef) for name in ast.walk(node)]
     assigned = {name.id for name in names if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)}
