@@ -109,4 +109,4 @@ def summarise_run(folder: Path) -> str:
     lines += [f"Report   {folder / 'report.html'}", f"Figures  {folder / 'figures'}"]
     if "training" in stages:
         lines += [f"Model    {folder.parent / 'store' / 'training' / stages['training']['key']}"]
-    return "\n".join([*lines, "The executed notebooks and the subset are in", str(folder)])
+    return "\n".join([*lines, "The executed notebooks and the data are in", str(folder)])

@@ -83,6 +83,8 @@ class Run:
         if message not in self.manifest["notes"]:
             self.manifest["notes"].append(message)
             self._show(message)
+            if self.folder.exists():
+                self.save_manifest()
 
     @contextmanager
     def checking(self) -> Iterator[None]:
