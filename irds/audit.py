@@ -74,7 +74,7 @@ def score_table(run: Run) -> pd.DataFrame:
 def _counts(table: pd.DataFrame) -> Counts:
     return Counts(table["successes"].to_numpy(), table["rollouts"].to_numpy())
 
-
+# %% ../nbs/10_audit.ipynb #185a6661
 @per_run
 def pick_table(run: Run) -> pd.DataFrame:
     """The picks in order, each with its text, its top motifs and any reason for doubt."""
@@ -91,7 +91,7 @@ def pick_table(run: Run) -> pd.DataFrame:
         table["motifs"] = names[strongest].tolist()
     return table.set_index("pick")
 
-
+# %% ../nbs/10_audit.ipynb #d70dc564
 def headline(run: Run) -> dict[str, str]:
     """The main numbers of a selection, by label."""
     scores, picks = score_table(run), pick_table(run)

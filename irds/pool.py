@@ -151,7 +151,7 @@ def originals(problems: Pool, maths: bool = True) -> list[int]:
             first.setdefault(key, found[index])
     return found
 
-
+# %% ../nbs/00_pool.ipynb #c161c862
 def gold_reasons(problems: Pool, original: Sequence[int]) -> list[str]:
     """For each problem, why the maths verifier cannot use its gold, or "" if it can."""
     reasons = [fault or "" for fault in verifier.gold_faults([problems.gold(index) for index in range(len(problems))])]
@@ -216,7 +216,7 @@ def excluded_pools(run: Run) -> list[Pool]:
     sources = dict.fromkeys([*run.settings.exclude, *run.settings.benchmarks])
     return [read_beside(run, source, "test", with_golds=False) for source in sources]
 
-
+# %% ../nbs/00_pool.ipynb #e18af306
 def _screening_inputs(run: Run) -> dict[str, Any]:
     problems = run_pool(run)
     return {

@@ -57,7 +57,7 @@ def group_sampler(run: Run, tokenizer: Any) -> Any:
 
     return rollouts
 
-
+# %% ../nbs/11_training.ipynb #e30f58c6
 def recording_reward(run: Run, history: list[pd.DataFrame], limit: int) -> Any:
     """The run's grader in TRL's form. A rollout that could not be graded gets None, and TRL leaves it out."""
     prompting = Prompting.of(run)
@@ -75,7 +75,7 @@ def recording_reward(run: Run, history: list[pd.DataFrame], limit: int) -> Any:
 
     return verifier
 
-
+# %% ../nbs/11_training.ipynb #7164e97d
 def grpo_settings(run: Run, problems: int) -> dict[str, Any]:
     """The arguments of TRL's `GRPOConfig`."""
     settings, sampling, (device, dtype) = run.settings, sampling_settings(run), placement(run)
@@ -141,7 +141,7 @@ class Trained:
             pd.DataFrame({"reward": reward, "wasted": reward.isin([0, 1])}).groupby(groups["step"]).mean().reset_index()
         )
 
-
+# %% ../nbs/11_training.ipynb #d24eb8aa
 def _train(run: Run, model: Any, tokenizer: Any, rows: list[dict[str, Any]], history: list[pd.DataFrame]) -> Any:
     transformers, rank = quiet_transformers(), run.settings.lora_rank
     from datasets import Dataset
@@ -176,7 +176,7 @@ def _train(run: Run, model: Any, tokenizer: Any, rows: list[dict[str, Any]], his
     trained: Any = trainer.accelerator.unwrap_model(trainer.model)
     return trained.float().merge_and_unload() if rank else trained
 
-
+# %% ../nbs/11_training.ipynb #3c377d4f
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
     release_model(run)
     (device, dtype), problems, prompting = placement(run), run_pool(run), Prompting.of(run)

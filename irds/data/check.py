@@ -40,7 +40,7 @@ KINDS = (
     "in a benchmark",
 )
 
-
+# %% ../../nbs/data/06_check.ipynb #7576a5a2
 @dataclass
 class Findings:
     """What `irds check` found. `table` has a line for each finding: its kind, its row (from 0) and a detail."""

@@ -61,7 +61,7 @@ def match_prompts(logged: Sequence[Turns], problems: Sequence[Turns]) -> list[li
         matches.append([] if best is None else _closest(turns, askers[found[best]], problems))
     return matches
 
-
+# %% ../../nbs/data/05_logs.ipynb #ae9dcde7
 def _closest(logged: Turns, rivals: list[int], problems: Sequence[Turns]) -> list[int]:
     """Among problems that end in the same question, those whose other messages the prompt holds most of."""
     if len(rivals) == 1:

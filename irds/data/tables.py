@@ -160,7 +160,7 @@ def _shape(path: Path, delimiter: str) -> tuple[float, int]:
     width, count = widths.most_common(1)[0] if widths else (1, 0)
     return count / max(len(rows), 1), width
 
-
+# %% ../../nbs/data/00_tables.ipynb #63e83bf2
 def _read_delimited(path: Path) -> Table:
     csv.field_size_limit(2**31 - 1)
     # Decimal commas can split rows as evenly as the semicolons around them do, so a tie goes against the comma.
@@ -262,7 +262,7 @@ READERS = {
     ".tsv": _read_delimited,
 }
 
-
+# %% ../../nbs/data/00_tables.ipynb #c069f35e
 def _from_dataset(name: str, dataset: Any, split: str) -> Table:
     if isinstance(dataset, dict):
         if len(dataset) > 1 and split not in dataset:
@@ -291,7 +291,7 @@ def _read_dataset(source: str, default_split: str) -> Table:
         raise IrdsError(f"{name} has no split {rest[-1]!r}")
     return _from_dataset(source, dataset, rest[-1] if rest else default_split)
 
-
+# %% ../../nbs/data/00_tables.ipynb #9da8150c
 def _read_any(source: Any, split: str) -> Table:
     if isinstance(source, pd.DataFrame):
         try:

@@ -78,7 +78,7 @@ def _draw(run: Run, source: ModelSource, wanted: Sequence[tuple[str, Any, list[i
     ]
     return pd.DataFrame(rows, columns=["key", "sample", "reply", "token_ids", "truncated"])
 
-
+# %% ../../nbs/engines/04_bank.ipynb #afdee275
 def completions(
     run: Run, source: ModelSource, problems: Pool, indices: Sequence[int], count: int
 ) -> Generator[pd.DataFrame, None, None]:

@@ -160,7 +160,7 @@ def _inside(text: str, opening: str, closing: str) -> str | None:
     depths = accumulate(1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", match[1]))
     return match[1].strip() if min(depths, default=0) >= 0 else None
 
-
+# %% ../../nbs/grading/03_equivalence.ipynb #ee20cced
 def _members(text: str) -> list[str]:
     """The members of a list or finite set, with each plus-or-minus written out."""
     inner = _inside(text, r"\\\{", r"\\\}")
@@ -292,7 +292,7 @@ def _same_list(gold: list[str], answer: list[str]) -> bool:
         unmatched.remove(match)
     return True
 
-
+# %% ../../nbs/grading/03_equivalence.ipynb #5a173f9f
 def same_answer(gold: str, answer: str) -> bool:
     """Whether two standardised answers are equivalent. May be slow, or raise: call it in a worker."""
     if (verdict := quick_verdict(gold, answer)) is not None:

@@ -211,7 +211,7 @@ def _as_words(text: str) -> str | None:
         return re.sub(r"^(?:the|an?) |[ '.-]", "", bare.lower())
     return None
 
-
+# %% ../../nbs/grading/02_notation.ipynb #e712e4d3
 def _same_ratio(gold: str, answer: str) -> bool | None:
     """Ratios and times of day. Only ratios may be scaled: 2:30 is not 1:15."""
     ratio = r"(\d+(?::\d+)+)|(\d+/\d+)|\\frac\{(\d+\}\{\d+)\}"

@@ -117,7 +117,7 @@ def _trl_rewards(reward: Reward, problems: Pool, replies: Sequence[Reply]) -> li
         )
     )
 
-
+# %% ../../nbs/grading/09_rewards.ipynb #ba1ce7ba
 def own_rewards(reward: Reward, problems: Pool, replies: Sequence[Reply], errors: list[str]) -> NDArray[np.float64]:
     """The function's rewards, with NaN where it returns None or raises. What it raised is added to `errors`."""
     call = _verl_rewards if signature_style(reward) == "verl" else _trl_rewards
@@ -154,7 +154,7 @@ def reward_source(run: Run) -> str:
         return run.id  # An object in memory has no file to vouch for it.
     return digest([run.settings.reward, Path(inspect.getfile(inspect.getmodule(reward) or reward)).read_bytes().hex()])
 
-
+# %% ../../nbs/grading/09_rewards.ipynb #08ffd728
 def grade_replies(run: Run, problems: Pool, replies: Sequence[Reply]) -> NDArray[np.float64]:
     """1 for right, 0 for wrong, and NaN where grading failed."""
     if not (reward := run_reward(run)):

@@ -130,7 +130,7 @@ VAGUE = frozenset(
     )
 )
 
-
+# %% ../../nbs/reflection/04_anchors.ipynb #65f0e081
 def terms(text: str) -> set[str]:
     """The words that carry content, cut to a crude stem so that "searched" meets "search"."""
     words = re.findall(r"[^\W_]+", text.lower())

@@ -100,7 +100,7 @@ class _Core:
                 return mask
             mask = moves[worths.argmax()]
 
-
+# %% ../../nbs/reflection/12_budget.ipynb #ba099eea
 def local_search(items: Items, budget: int, chosen: list[int], restart: bool = False) -> list[int]:
     holders = Counter(pattern for index in chosen for pattern in items.patterns[index])
     price, inside = sum(items.values[index] for index in chosen) / max(1, len(holders)), set(chosen)
@@ -131,7 +131,7 @@ def local_search(items: Items, budget: int, chosen: list[int], restart: bool = F
         mask = max([mask, *ends], key=lambda end: float(problem.worth(end)))
     return settled + [index for index, is_in in zip(core, mask, strict=True) if is_in]
 
-
+# %% ../../nbs/reflection/12_budget.ipynb #1a390a76
 def choose(items: Items, budget: int) -> list[int]:
     """Positions in order, within the budget. What is left goes to items of no value, those with a pattern first."""
     if sum(items.costs) <= budget:

@@ -125,7 +125,7 @@ class Contrast:
         cause, fix = terms(self.assertion.cause), terms(self.assertion.fix_pattern)
         return bool(terms(other.cause) & (cause - fix or cause)) and bool(terms(other.fix_pattern) & (fix - cause))
 
-
+# %% ../../nbs/reflection/07_contrast.ipynb #f5250c14
 def _leaves(value: Any, path: str = "") -> dict[str, str]:
     if isinstance(value, dict | list) and value:
         named = value.items() if isinstance(value, dict) else enumerate(value)
@@ -163,7 +163,7 @@ def _assertion(step: int, wrong: Action | None, right: Action | None) -> Asserti
     assert right
     return Assertion(step, "missing_step", f"left out {right.name}", describe(right))
 
-
+# %% ../../nbs/reflection/07_contrast.ipynb #1596cb02
 def _gist(action: Action) -> tuple[str, frozenset[tuple[str, str]]]:
     short = ((path, text) for path, text in _leaves(action.arguments).items() if not path or len(text) <= LONGEST_VALUE)
     return action.name, frozenset(short)

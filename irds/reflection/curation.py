@@ -67,7 +67,7 @@ def _reveals(message: Message) -> bool:
 
 CHAT_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
 
-
+# %% ../../nbs/reflection/15_curation.ipynb #fe983212
 def why_ineligible(trajectory: Trajectory) -> str | None:
     if trajectory.extra.get("notes_only") or not trajectory.turns:
         return "with no steps"
@@ -214,7 +214,7 @@ def _versions(run: Run, eligible: list[Trajectory], tally: Counter[str]) -> list
     measure(list({id(version): version for pair in versions for version in pair}.values()), count_all)
     return versions
 
-
+# %% ../../nbs/reflection/15_curation.ipynb #0d91eff1
 @per_run
 def curation(run: Run) -> Curation:
     verdicts = [(item, why_ineligible(item)) for item in profiled(run)]
@@ -294,7 +294,7 @@ def beside(out: Path) -> tuple[Path, Path]:
     """Where the trainer's settings and the chat template go."""
     return out.with_suffix(".sft.json"), out.with_suffix(".jinja")
 
-
+# %% ../../nbs/reflection/15_curation.ipynb #1c3a7f8a
 def write_curated(run: Run, out: Path) -> None:
     result = curation(run)
     listed = ({"source": item.where, "task_id": item.task_id, "reason": reason} for item, reason in result.dropped)

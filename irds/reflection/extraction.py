@@ -96,7 +96,7 @@ def _listing(trajectory: Trajectory, actions: Sequence[Action], others: Sequence
     lines = (f"step {trajectory.steps[a.message]}: {describe(a, namesakes.get(a.name))[:160]}" for a in actions)
     return "\n".join(lines)[:LONGEST_EVIDENCE] or "nothing else"
 
-
+# %% ../../nbs/reflection/13_extraction.ipynb #a7cb9fda
 def span_question(trajectory: Trajectory, span: Span, step: int | None) -> Question:
     """`step` is the one that the text names or implies, which is not for the model to change."""
     text = trajectory.text(span)[: 2 * LONGEST_EVIDENCE]

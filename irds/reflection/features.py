@@ -141,7 +141,7 @@ def _memory(found: Sequence[Sentence], present: NDArray[np.float64]) -> NDArray[
             memory[row] = np.maximum(0.8 * memory[row - 1], present[row - 1]) * (0.7 if sentence.opens_paragraph else 1)
     return memory
 
-
+# %% ../../nbs/reflection/05_features.ipynb #e15a43a8
 def sentence_features(found: Sequence[Sentence]) -> Any:
     """A sparse row for each sentence. Those of one passage must be together and in order."""
     present = np.array([cues(sentence.text) for sentence in found], np.float64)

@@ -61,7 +61,7 @@ def _split_parts(message: Message, parts: list[Any]) -> Iterator[Message]:
     if texts or not results:
         yield {**message, "content": "\n".join(texts)}
 
-
+# %% ../../nbs/reflection/01_layouts.ipynb #d0acf72a
 def _messages(given: Any) -> Iterator[Message]:
     if not isinstance(given, dict):
         raise IrdsError("it is not an object")
@@ -154,7 +154,7 @@ def _stepwise(steps: list[Any]) -> list[Message]:
         raise IrdsError("each step needs state.observation and agent_output.raw_response") from None
     return [message for shown, reply in pairs for message in _exchange(shown, reply)]
 
-
+# %% ../../nbs/reflection/01_layouts.ipynb #9579c489
 def _system(record: dict[str, Any]) -> list[Message]:
     given = _take(record, ("system", "system_prompt"))
     return chat_messages([{"role": "system", "content": given}]) if given else []
@@ -174,7 +174,7 @@ def _row(record: dict[str, Any]) -> list[Message]:
             messages[-1]["reasoning_content"] = record.pop(name)
     return messages
 
-
+# %% ../../nbs/reflection/01_layouts.ipynb #ea7a3eaa
 def take_messages(record: dict[str, Any]) -> list[Message] | None:
     """Remove the conversation from a record and return it. None if the record is not a trajectory."""
     if isinstance(inner := record.get("trajectory"), dict) and isinstance(inner.get("steps"), list):

@@ -74,7 +74,7 @@ def run_tokenizer(run: Run) -> Any:
     loaded.no_padding()
     return loaded
 
-
+# %% ../../nbs/reflection/10_profile.ipynb #1e45a9d2
 def token_counter(run: Run) -> CountTokens:
     def count(texts: Sequence[str]) -> list[int]:
         distinct = list(dict.fromkeys(texts))

@@ -185,7 +185,7 @@ def _read_file(path: Path, threshold: float | None) -> tuple[list[Trajectory], d
         raise IrdsError(f"{stray}: not a trajectory; {EXPECTED}")
     return found, verdicts
 
-
+# %% ../../nbs/reflection/02_readers.ipynb #3f904197
 def _settle_outcomes(trajectories: list[Trajectory], all_successful: bool, note: Callable[[str], None]) -> None:
     unknown = [trajectory for trajectory in trajectories if trajectory.success is None]
     # Partial credit is a known result that is not a success, whatever was declared.
@@ -197,7 +197,7 @@ def _settle_outcomes(trajectories: list[Trajectory], all_successful: bool, note:
     if unscored and not all_successful:
         note(f"no outcome is given for {len(unscored):,} of {len(trajectories):,} trajectories; they count as unknown")
 
-
+# %% ../../nbs/reflection/02_readers.ipynb #7092d980
 def _tell_namesakes_apart(files: Iterable[list[Trajectory]]) -> None:
     """Many logs number their tasks from 0. Across files, one number is one task only if a prompt agrees."""
     first_file: dict[tuple[str, str], int] = {}
@@ -212,7 +212,7 @@ def _tell_namesakes_apart(files: Iterable[list[Trajectory]]) -> None:
             for item in items:
                 item.namesake = namesake
 
-
+# %% ../../nbs/reflection/02_readers.ipynb #c38a165a
 def read_logs(
     sources: Sequence[str | Path],
     threshold: float | None = None,

@@ -163,7 +163,7 @@ REPORT = """<style>
 {% endfor %}
 """
 
-
+# %% ../../nbs/reflection/16_report.ipynb #2ce4c273
 def _reflection_tokens(versions: Sequence[Trajectory]) -> int:
     return sum(span.tokens for item in versions for span in item.spans)
 

@@ -67,7 +67,7 @@ def _set_field(message: Message, name: str, text: str) -> None:
     calls[number] = {**call, "function": {**call["function"], "arguments": written}}
     message["tool_calls"] = calls
 
-
+# %% ../../nbs/reflection/11_rewriting.ipynb #bf3f9b72
 def _with_wrappers(trajectory: Trajectory, edits: Sequence[Edit]) -> dict[tuple[int, str], list[Edit]]:
     """Edits by field. One takes the place of a tag or label, and all inside it, where nothing but an anchor is left."""
     by_field: dict[tuple[int, str], list[Edit]] = {}
@@ -87,7 +87,7 @@ def _with_wrappers(trajectory: Trajectory, edits: Sequence[Edit]) -> dict[tuple[
             own[first:last] = [(replace(span, start=passage.outer[0], end=end), new)]
     return by_field
 
-
+# %% ../../nbs/reflection/11_rewriting.ipynb #60cfd987
 def _says_nothing(message: Message) -> bool:
     said = re.sub(r"</?think>", "", "".join(fields(message).values()))
     return not said.strip() and all(map(thought_key, message.get("tool_calls") or ()))

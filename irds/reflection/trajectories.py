@@ -33,7 +33,7 @@ class Span:
     evidence: str = "none"  # What gave the strength: contrast, outcome, none, or a source named by the log.
     tokens: int = 0
 
-
+# %% ../../nbs/reflection/00_trajectories.ipynb #2b86496d
 def call_arguments(call: dict[str, Any]) -> dict[str, Any]:
     """A tool call's arguments by name. Models do write broken JSON, and then it is all one argument."""
     given = call["function"].get("arguments") or {}
