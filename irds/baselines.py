@@ -58,6 +58,7 @@ def _at_random(run: Run, size: int) -> Picks:
 
 SELECTORS: dict[str, Selector] = {
     "random": Selector(_at_random, lambda run: {}),
+    "full": Selector(lambda run, size: Picks(np.arange(len(eligible(run)))), lambda run: {}),
     "band": _by_counts(band_scores),
     "variance": _by_counts(variance_scores),
 }

@@ -17,6 +17,7 @@ from typing import Any
 import pyarrow as pa
 
 from .tables import Table
+from ..lab.tasks import lab_problems
 from ..runs.messages import IrdsError
 
 # %% ../../nbs/data/02_tasks.ipynb #f5e9cff2
@@ -68,6 +69,10 @@ GENERATORS = {"gym": gym_problems, "toy": toy_problems}
 
 def generated_table(source: str) -> Table | None:
     """The problems that a name such as `gym:train:600` stands for; None for any other name."""
+    if match := re.fullmatch(r"lab:(balanced|realistic|test):([1-9]\d*)", source):
+        if int(match[2]) > 200_000:
+            raise IrdsError(f"{source}: the lab makes at most 200,000 problems")
+        return Table(source, pa.Table.from_pylist(list(islice(lab_problems(match[1]), int(match[2])))))
     if not (match := re.fullmatch(r"(gym|toy):(train|test):([1-9]\d*)", source)):
         return None
     split, size = match[2], int(match[3])
