@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['SHARD_TOKENS', 'activation_stage', 'own_tokens', 'length_batches', 'last_layer', 'in_hash_order', 'pool_texts',
-           'corpus_texts', 'Shard', 'StoredActivations']
+           'corpus_texts', 'Shard', 'StoredActivations', 'pool_shards', 'text_positions']
 
 # %% ../nbs/03_activations.ipynb #e0c09e1c
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from .engines.models import frozen_model, model_key
-from .pool import read_beside, run_pool
+from .pool import eligible, read_beside, run_pool
 from .runs.messages import IrdsError, progress
 from .runs.run import Run, Stage, per_run
 from .runs.store import Entry, digest
@@ -89,6 +90,11 @@ class Shard:
     def compute(cls, model: Any, texts: Sequence[int], sequences: Sequence[NDArray[np.int32]]) -> "Shard":
         return cls(np.array(texts), np.array([len(ids) - 1 for ids in sequences]), last_layer(model, sequences))
 
+    def means(self) -> NDArray[np.float32]:
+        """The mean activation of each text."""
+        totals = np.add.reduceat(self.activations, self.lengths.cumsum() - self.lengths, dtype=np.float32)
+        return np.asarray(totals / self.lengths[:, None], dtype=np.float32)
+
 
 @dataclass(frozen=True)
 class StoredActivations:
@@ -148,3 +154,29 @@ def _inputs(run: Run) -> dict[str, Any]:
 
 
 activation_stage = Stage("activations", 1, _inputs, _build, StoredActivations)
+
+# %% ../nbs/03_activations.ipynb #9f945f0d
+def pool_shards(run: Run, entry: Entry, label: str) -> Iterator[tuple[str, Shard]]:
+    """Shards that cover `pool_texts`, less those whose name `entry` already holds."""
+    texts, done = pool_texts(run), 0
+    with progress(label, len(texts), "problem") as bar:
+        for number, shard in enumerate(() if run.settings.sae_corpus else activation_stage(run)):
+            if not entry.has(name := f"stored-{number:06}.safetensors"):
+                yield name, shard
+            done += len(shard.texts)
+            bar.update(len(shard.texts))
+        numbers = count()
+        for start in range(done, len(texts), 8192):
+            model, tokenizer = frozen_model(run)
+            sequences = own_tokens(tokenizer, texts[start : start + 8192], run.settings.problem_tokens)
+            for batch in length_batches([len(ids) for ids in sequences], SHARD_TOKENS):
+                if not entry.has(name := f"fresh-{next(numbers):06}.safetensors"):
+                    yield name, Shard.compute(model, [start + i for i in batch], [sequences[i] for i in batch])
+                bar.update(len(batch))
+
+
+@per_run
+def text_positions(run: Run) -> list[int]:
+    """Where each eligible problem's text is among `pool_texts`."""
+    position, texts = {text: index for index, text in enumerate(pool_texts(run))}, run_pool(run).texts
+    return [position[texts[problem]] for problem in eligible(run)]

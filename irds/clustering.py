@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Matrix', 'DIRECTION_WEIGHT', 'SIGNATURE_SIZE', 'motif_stage', 'unit_rows', 'residual', 'presence_embedding',
-           'spherical_kmeans', 'cluster_latents', 'motif_coordinates', 'signatures', 'Motifs', 'run_motifs']
+           'spherical_kmeans', 'cluster_latents', 'standardised', 'motif_coordinates', 'signatures', 'Motifs',
+           'motif_count', 'run_motifs']
 
 # %% ../nbs/05_clustering.ipynb #9368450a
 from dataclasses import dataclass
@@ -15,10 +16,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from .activations import pool_texts
+from .activations import pool_texts, text_positions
 from .motifs.codes import code_stage
 from .motifs.names import name_motifs
-from .pool import eligible, run_pool
 from .runs.run import Run, Stage, per_run
 from .runs.store import Entry
 from .sae import sae_stage
@@ -84,13 +84,17 @@ def cluster_latents(mass: Any, decoder: Matrix, count: int, seed: int = 0) -> ND
         labels[used] = spherical_kmeans(unit_rows(hybrid), min(count, len(used)), seed)
     return labels
 
-# %% ../nbs/05_clustering.ipynb #10edcdf4
-def motif_coordinates(mass: Any, labels: NDArray[np.intp], lengths: NDArray[np.int64]) -> Matrix:
-    roots = np.sqrt((mass @ _membership(labels, max(1, labels.max() + 1))).toarray())
-    content = residual(roots, np.c_[np.ones(len(lengths)), np.log(np.maximum(lengths, 1))])
+# %% ../nbs/05_clustering.ipynb #2c79822c
+def standardised(features: NDArray[Any], lengths: NDArray[np.int64]) -> Matrix:
+    """Unit rows, from features less what length predicts and scaled to unit variance."""
+    content = residual(features, np.c_[np.ones(len(lengths)), np.log(np.maximum(lengths, 1))])
     spread = content.std(0)
     # The floor keeps a motif that hardly varies from being blown up into noise.
     return unit_rows(content / np.maximum(spread, 0.1 * spread.mean() + 1e-12))
+
+
+def motif_coordinates(mass: Any, labels: NDArray[np.intp], lengths: NDArray[np.int64]) -> Matrix:
+    return standardised(np.sqrt((mass @ _membership(labels, max(1, labels.max() + 1))).toarray()), lengths)
 
 # %% ../nbs/05_clustering.ipynb #00b5f88b
 SIGNATURE_SIZE = 1024
@@ -113,17 +117,21 @@ def signatures(mass: Any, seed: int = 0) -> Matrix:
 # %% ../nbs/05_clustering.ipynb #cf576575
 @dataclass(frozen=True)
 class Motifs:
-    """A name and a clarity for each motif; coordinates and a signature for each problem."""
+    """A name and a clarity for each motif; a motif for each latent; coordinates and a signature for each problem."""
 
     table: pd.DataFrame
+    labels: NDArray[np.intp]
     coordinates: Matrix
     signatures: NDArray[np.float16]
 
 
+def motif_count(run: Run) -> int:
+    return min(run.settings.motifs, max(4, len(pool_texts(run)) // 16))
+
+
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
     codes, texts, seed = code_stage(run), pool_texts(run), run.settings.seed
-    count = min(run.settings.motifs, max(4, len(texts) // 16))
-    labels = cluster_latents(codes.mass, sae_stage(run).decoder.numpy(), count, seed)
+    labels = cluster_latents(codes.mass, sae_stage(run).decoder.numpy(), motif_count(run), seed)
     coordinates = motif_coordinates(codes.mass, labels, codes.lengths)
     fine = signatures(codes.mass, seed).astype(np.float16)
     entry.write_arrays("motifs.safetensors", {"labels": labels, "coordinates": coordinates, "signatures": fine})
@@ -133,7 +141,7 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
 
 def _load(entry: Entry) -> Motifs:
     arrays = entry.arrays("motifs.safetensors")
-    return Motifs(entry.frame("names.parquet"), arrays["coordinates"], arrays["signatures"])
+    return Motifs(entry.frame("names.parquet"), arrays["labels"], arrays["coordinates"], arrays["signatures"])
 
 
 motif_stage = Stage(
@@ -144,7 +152,5 @@ motif_stage = Stage(
 @per_run
 def run_motifs(run: Run) -> Motifs:
     """The motifs, with a row for each eligible problem."""
-    stored, texts = motif_stage(run), run_pool(run).texts
-    position = {text: index for index, text in enumerate(pool_texts(run))}
-    rows = [position[texts[problem]] for problem in eligible(run)]
-    return Motifs(stored.table, stored.coordinates[rows], stored.signatures[rows])
+    stored, rows = motif_stage(run), text_positions(run)
+    return Motifs(stored.table, stored.labels, stored.coordinates[rows], stored.signatures[rows])

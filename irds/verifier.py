@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['VERSION', 'last_boxed', 'gold_faults', 'grade', 'VerifierWarning', 'is_correct', 'equivalent']
 
-# %% ../nbs/01_verifier.ipynb #ccc5da02
+# %% ../nbs/01_verifier.ipynb #e5eb7c0d
+import functools
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -32,14 +33,20 @@ def gold_faults(golds: Sequence[str]) -> list[str | None]:
     faults = {gold: gold_fault(gold) for gold in set(texts)}
     return [faults[gold] for gold in texts]
 
-# %% ../nbs/01_verifier.ipynb #38cc64d0
+# %% ../nbs/01_verifier.ipynb #0d7ac9c0
+@functools.lru_cache(maxsize=2**16)  # Training meets the same answers again in every epoch.
+def _by_notation(gold: str, answer: str) -> tuple[tuple[str, str], bool | None]:
+    written = standardise(gold), standardise(answer)
+    return written, quick_verdict(*written)
+
+
 def _compare(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], bool | None]:
     """The verdict on each distinct `(gold, answer)`."""
-    standard = {pair: (standardise(pair[0]), standardise(pair[1])) for pair in dict.fromkeys(pairs)}
-    verdicts = {pair: quick_verdict(*pair) for pair in dict.fromkeys(standard.values())}
+    read = {pair: _by_notation(*pair) for pair in dict.fromkeys(pairs)}
+    verdicts = dict(read.values())
     unsettled = [pair for pair, verdict in verdicts.items() if verdict is None]
     verdicts.update(zip(unsettled, workers.compare(unsettled), strict=True))
-    return {pair: verdicts[written] for pair, written in standard.items()}
+    return {pair: verdicts[written] for pair, (written, _) in read.items()}
 
 
 def _require_pairs(first: Sequence[str], second: Sequence[str]) -> None:
@@ -53,8 +60,9 @@ def grade(completions: Sequence[str], golds: Sequence[str]) -> list[bool | None]
     """Whether each completion states its gold. None means that the verifier failed, on time, memory or an error."""
     _require_pairs(completions, golds)
     pairs: list[tuple[str, str] | None] = []
+    stated = {completion: ", ".join(answers.stated_answers(completion)) for completion in set(completions)}
     for completion, gold, fault in zip(completions, _as_text(golds), gold_faults(golds), strict=True):
-        answer = "" if fault else ", ".join(answers.stated_answers(completion))
+        answer = "" if fault else stated[completion]
         pairs.append((gold, answer) if 0 < len(answer) <= answers.MAX_ANSWER_CHARS else None)
     verdicts = _compare(filter(None, pairs))
     return [verdicts[pair] if pair else False for pair in pairs]

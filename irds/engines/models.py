@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['BUILT_IN', 'choose_device', 'placement', 'ModelSource', 'folder_source', 'hub_source', 'quiet_transformers',
-           'store_model', 'run_model', 'model_key', 'load_tokenizer', 'load_weights', 'frozen_model', 'release_model']
+           'store_model', 'model_source', 'run_model', 'model_key', 'load_tokenizer', 'load_weights', 'frozen_model',
+           'release_model']
 
 # %% ../../nbs/engines/01_models.ipynb #2d618f5a
 import os
@@ -119,16 +120,21 @@ def _made_here(name: str, version: int, train: Callable[[], tuple[Any, Any]]) ->
 BUILT_IN = {"toy": _made_here("toy", 2, train_toy), "lab": _made_here("lab", 1, train_lab_model)}
 
 
-@per_run
-def run_model(run: Run) -> ModelSource:
-    """The run's frozen model, found but not loaded."""
+def model_source(run: Run, name: str) -> ModelSource:
+    """The model that a folder, a hub name, `toy` or `lab` stands for, found but not loaded."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if not (name := run.settings.model):
-        raise IrdsError("this needs a model: give --model, as a hub name or a folder")
     folder = BUILT_IN[name](run) if name in BUILT_IN else Path(name).expanduser()
     if not folder.is_dir() and (folder.exists() or name.startswith((".", "/", "~"))):
         raise IrdsError(f"the model {name!r} is not a folder")
-    source = folder_source(folder) if folder.is_dir() else hub_source(name, run.settings.revision)
+    return folder_source(folder) if folder.is_dir() else hub_source(name, run.settings.revision)
+
+
+@per_run
+def run_model(run: Run) -> ModelSource:
+    """The run's frozen model."""
+    if not run.settings.model:
+        raise IrdsError("this needs a model: give --model, as a hub name or a folder")
+    source = model_source(run, run.settings.model)
     run.manifest["model"] = source.identity
     return source
 

@@ -6,7 +6,6 @@
 __all__ = ['code_stage', 'mean_mass', 'Codes']
 
 # %% ../../nbs/motifs/00_codes.ipynb #52f1dfad
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,8 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ..activations import SHARD_TOKENS, Shard, activation_stage, length_batches, own_tokens, pool_texts
-from ..engines.models import frozen_model, placement
-from ..runs.messages import progress
+from ..activations import Shard, activation_stage, pool_shards, pool_texts
+from ..engines.models import placement
 from ..runs.run import Run, Stage
 from ..runs.store import Entry, digest
 from ..sae import SAE, sae_stage
@@ -48,26 +46,10 @@ def _write(entry: Entry, name: str, sae: SAE, shard: Shard) -> None:
     entry.write_arrays(name, {"texts": shard.texts, "lengths": shard.lengths, **parts})
 
 
-def _unstored(run: Run, first: int) -> Iterator[tuple[list[int], list[NDArray[np.int32]]]]:
-    texts = pool_texts(run)
-    for start in range(first, len(texts), 8192):
-        sequences = own_tokens(frozen_model(run)[1], texts[start : start + 8192], run.settings.problem_tokens)
-        for batch in length_batches([len(ids) for ids in sequences], SHARD_TOKENS):
-            yield [start + index for index in batch], [sequences[index] for index in batch]
-
-
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
-    sae, done = sae_stage(run).to(placement(run)[0]), 0
-    with progress("codes", len(pool_texts(run)), "problem") as bar:
-        for number, shard in enumerate(() if run.settings.sae_corpus else activation_stage(run)):
-            if not entry.has(name := f"stored-{number:06}.safetensors"):
-                _write(entry, name, sae, shard)
-            done += len(shard.texts)
-            bar.update(len(shard.texts))
-        for number, (texts, sequences) in enumerate(_unstored(run, done)):
-            if not entry.has(name := f"fresh-{number:06}.safetensors"):
-                _write(entry, name, sae, Shard.compute(frozen_model(run)[0], texts, sequences))
-            bar.update(len(texts))
+    sae = sae_stage(run).to(placement(run)[0])
+    for name, shard in pool_shards(run, entry, "codes"):
+        _write(entry, name, sae, shard)
     return {}
 
 

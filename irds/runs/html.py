@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['PAGE', 'MACROS', 'render_page']
 
-# %% ../../nbs/runs/06_html.ipynb #bb66a3d8
+# %% ../../nbs/runs/06_html.ipynb #a54d0ad5
+import base64
+import hashlib
 from typing import Any
 
 import jinja2
@@ -13,7 +15,8 @@ import jinja2
 # %% ../../nbs/runs/06_html.ipynb #7be45c24
 PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; style-src 'unsafe-inline'{% if script %}; script-src 'sha256-{{ hash }}'{% endif %}">
 <title>{{ title }}</title>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff; max-width: 72rem; margin: 2rem auto;
@@ -33,11 +36,17 @@ summary { cursor: pointer; color: #0072B2; margin: .5rem 0 }
 .bars { width: 15rem; min-width: 15rem; font-size: 12px; white-space: nowrap }
 .bars i { display: inline-block; height: .7rem; margin-right: .3rem; background: #b5b5b5 }
 .bars div + div i { background: #0072B2 }
+nav { margin: 1rem 0 } nav a { margin-right: 1rem } a { color: #0072B2 }
+input, select, button { font: inherit; padding: .2rem .5rem } input { width: 20rem; max-width: 90% }
+.fit { width: auto; min-width: 50% } .why { width: 42% } .why .quote { font-style: italic }
+.clipped { max-height: 4.35em; overflow-y: auto }
+mark { color: inherit } .shade1 { background: #e3f0f9 } .shade2 { background: #b3d8f0 } .shade3 { background: #7fbde6 }
 </style></head><body>
 <h1>{{ title }}</h1>
 <div class="tiles">{% for label, value in tiles.items() %}<div class="tile"><b>{{ value }}</b>{{ label }}</div>
 {% endfor %}</div>
 {% block content %}{% endblock %}
+{% if script %}<script>{{ script | safe }}</script>{% endif %}
 </body></html>"""
 
 MACROS = """{% macro bars(shares, largest) %}<td class="bars">{% for label, share in shares.items() %}
@@ -45,10 +54,12 @@ MACROS = """{% macro bars(shares, largest) %}<td class="bars">{% for label, shar
 {% endfor %}</td>{% endmacro %}"""
 
 
-def render_page(content: str, title: str, tiles: dict[str, str], **values: Any) -> str:
+def render_page(content: str, title: str, tiles: dict[str, str], script: str = "", **values: Any) -> str:
     """A page with headline `tiles`, then the template `content`, which may call `bars`."""
     loader = jinja2.DictLoader({"page": PAGE, "macros": MACROS})
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["percent"] = "{:.1%}".format
     frame = '{% extends "page" %}{% block content %}{% from "macros" import bars %}' + content + "{% endblock %}"
-    return environment.from_string(frame).render(title=title, tiles=tiles, **values)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.from_string(frame).render(title=title, tiles=tiles, script=script, hash=allowed, **values)

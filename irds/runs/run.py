@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 
 
 class Run:
-    """One use of the pipeline. `pool` and `reward` are Python objects given in place of those two settings."""
+    """One use of the pipeline. `pool`, `reward` and `method` are Python objects given in place of those settings."""
 
     def __init__(
         self,
@@ -41,15 +41,16 @@ class Run:
         folder: str | Path | None = None,
         pool: Any = None,
         reward: Callable[..., Any] | None = None,
+        method: Callable[..., Any] | None = None,
     ) -> None:
-        self.settings, self.given_pool, self.given_reward = settings, pool, reward
+        self.settings, self.given_pool, self.given_reward, self.given_method = settings, pool, reward, method
         self.store = Path(settings.runs_dir).expanduser() / "store"
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:4]}"
         self.folder = Path(folder) if folder else self.store.parent / stamp
         # The driver gives its notebooks one identity. Any other use is a new run, even in an old folder.
         self.id = (folder and os.environ.get("IRDS_RUN_ID")) or uuid.uuid4().hex
         self.memo: dict[Any, Any] = {}
-        self._show: Callable[[str], None] = say
+        self.show: Callable[[str], None] = say
         self.manifest: dict[str, Any] = {
             "format": FORMAT_VERSION,
             "settings": settings.model_dump(mode="json"),
@@ -66,10 +67,21 @@ class Run:
             "stages": {},
             "notes": [],
         }
+        self.reload_manifest()
+
+    def reload_manifest(self) -> None:
+        """Take up what other processes of this run have recorded."""
         if (self.folder / "manifest.json").exists():
             earlier = json.loads((self.folder / "manifest.json").read_bytes())
             if earlier["settings"] == self.manifest["settings"]:
                 self.manifest = earlier
+
+    def variant(self, name: str, **changes: Any) -> "Run":
+        """A run inside this one's folder, on the same pool and reward, with some settings changed."""
+        settings = self.settings.model_copy(update=changes)
+        other = Run(settings, folder=self.folder / name, pool=self.given_pool, reward=self.given_reward)
+        other.id, other.show = self.id, self.note
+        return other
 
     def write(self, name: str, content: bytes) -> Path:
         write_atomically(self.folder / name, content)
@@ -82,7 +94,7 @@ class Run:
         """Show a message once in the run, and keep it for the report."""
         if message not in self.manifest["notes"]:
             self.manifest["notes"].append(message)
-            self._show(message)
+            self.show(message)
             if self.folder.exists():
                 self.save_manifest()
 
@@ -90,13 +102,13 @@ class Run:
     def checking(self) -> Iterator[None]:
         """Hold notes back while the inputs are checked, so that a mistake is the only line that the user sees."""
         held: list[str] = []
-        self._show = held.append
+        shown, self.show = self.show, held.append
         try:
             yield
         finally:
-            self._show = say
+            self.show = shown
         for message in held:
-            say(message)
+            shown(message)
 
 
 def per_run(function: Callable[[Run], Result]) -> Callable[[Run], Result]:
@@ -143,17 +155,31 @@ class Stage(Generic[Result]):
         if known.get("reused", True) or not facts["reused"]:
             run.manifest["stages"][self.name] = {**known, "key": self.key(run), **facts}
 
+    def entry(self, run: Run) -> Entry:
+        return Entry(run.store / self.name / self.key(run))
+
+    def is_stored(self, run: Run) -> bool:
+        entry = self.entry(run)
+        return entry.has("done.json") and all([entry.has(name) for name in entry.json("done.json")["files"]])  # noqa: C419
+
+    def lineage(self, run: Run) -> dict[str, Mapping[str, Any]]:
+        """The facts of this stage and of each stored one that it was made from, whichever run made them."""
+        found = {name: facts for stage in self._earlier(run) for name, facts in stage.lineage(run).items()}
+        entry = self.entry(run)
+        return {**found, self.name: entry.json("done.json")["facts"]} if entry.has("done.json") else found
+
     def _make(self, run: Run) -> Result:
-        entry = Entry(run.store / self.name / self.key(run))
+        entry = self.entry(run)
         with entry.locked():
-            reused = entry.has("done.json") and all([entry.has(name) for name in entry.json("done.json")["files"]])  # noqa: C419
+            reused = self.is_stored(run)
             seconds = 0.0
             if not reused:
                 entry.remove("done.json")
                 for stage in self._earlier(run):
                     stage(run)
-                start = time.perf_counter()
+                start, processor = time.perf_counter(), time.process_time()
                 facts = self.build(run, entry)
+                facts = {"cpu_seconds": round(time.process_time() - processor, 2), **facts}
                 seconds = round(time.perf_counter() - start, 2)
                 entry.write_json("done.json", {"format": FORMAT_VERSION, "files": entry.names(), "facts": facts})
             self._record(run, {"reused": reused, "seconds": seconds, **entry.json("done.json")["facts"]})

@@ -69,12 +69,20 @@ class Settings(BaseModel):
     # Selection
     method: str = "irds"
     budget: int | str | None = None
+    coordinates: Literal["motifs", "dense", "gradients", "shuffled"] = "motifs"
+    prior: Literal["learned", "fixed"] = "learned"
+    trainability_power: float = Field(default=1.5, ge=0, le=8)
+    use_difficulty: bool = True
+    ridge_scale: float = Field(default=1.0, gt=0)
     ridge: float | None = Field(default=None, gt=0)
     metric_power: float = Field(default=1.0, ge=0, le=16)
     metric_ridge: float = Field(default=0.1, gt=0)
     twin_discount: bool = True
     gradient_weight: float = Field(default=0.0, ge=0)
     gradient_dim: int = Field(default=64, ge=1)
+    history: str | None = None
+    history_key: str | None = None
+    motif_namer: str | None = None
 
     # Training and evaluation
     train_steps: int = Field(default=100, ge=1)
@@ -83,9 +91,12 @@ class Settings(BaseModel):
     group_size: int = Field(default=8, ge=2)
     micro_batch: int = Field(default=8, ge=1)
     lora_rank: int = Field(default=0, ge=0)
+    refresh_every: int | None = Field(default=None, ge=1)
+    refresh_discount: float = Field(default=0.5, gt=0, le=1)
     kl_beta: float = Field(default=0.0, ge=0)
     benchmarks: tuple[str, ...] = ()
     eval_samples: int = Field(default=16, ge=1)
+    completion: str | None = None
 
     # The reflection budget
     logs: tuple[str, ...] = ()
