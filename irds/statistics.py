@@ -16,7 +16,10 @@ from scipy import special
 # %% ../nbs/13_statistics.ipynb #38076478
 def _resampled_means(values: NDArray[np.float64], seed: int, resamples: int) -> NDArray[np.float64]:
     random = np.random.default_rng(seed)
-    return np.array([values[random.integers(len(values), size=len(values))].mean() for _ in range(resamples)])
+    batches = np.array_split(np.arange(resamples), min(1 + resamples * len(values) // 2**20, resamples))
+    return np.concatenate(
+        [values[random.integers(len(values), size=(len(one), len(values)))].mean(axis=1) for one in batches]
+    )
 
 
 def bootstrap_interval(values: ArrayLike, seed: int = 0, resamples: int = 4000) -> tuple[float, float]:

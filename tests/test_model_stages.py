@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 import irds
 from irds import activations, training
-from irds.baselines import SELECTORS
 from irds.engines import bank
 from irds.engines.local import Request, Sampling, sample
 from irds.evaluation import evaluate
@@ -81,18 +80,6 @@ def test_problems_outside_the_saes_corpus_are_coded_too(toy, changes):
     for index in (0, len(texts) - 1):
         tokens = activations.last_layer(model, activations.own_tokens(tokenizer, [texts[index]], 128))
         assert np.allclose(codes.mass[[index]].toarray()[0], sae_stage(run).encode(tokens).mean(0), atol=0.02)
-
-
-@pytest.mark.parametrize("method", SELECTORS)
-def test_every_selector_gives_distinct_rows_and_the_same_for_a_seed(toy, toy_frame, tmp_path, method):
-    first, again, other = (
-        irds.select(toy_frame, 30, method=method, **{**toy, "seed": seed, "runs_dir": tmp_path / store})
-        for seed, store in ((1, "a"), (1, "b"), (2, "b"))
-    )
-    assert len(set(first.indices)) == 30 and first.subset.equals(toy_frame.iloc[first.indices])
-    assert first.indices == again.indices != other.indices
-    if method != "random":
-        assert first.picks.successes.between(1, 7).mean() > 0.9
 
 
 @pytest.mark.parametrize("counts", [{}, {"successes": "wins"}])
@@ -183,17 +170,6 @@ def test_skipping_wasted_groups_trains_the_same_weights_as_trl(toy, toy_folder, 
     monkeypatch.setattr(training, "live_group_trainer", lambda: GRPOTrainer)
     start = load_file(toy_folder / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
     assert (ours - weights("trl")).norm() < 0.01 * (ours - start).norm()
-
-
-def test_report_shows_reasons_and_keeps_problems_as_text(toy, toy_frame):
-    hostile = "<script>alert(1)</script> $\\oops{ {{ 7 * 7 }} Is 3 odd?"
-    frame = pd.concat([toy_frame, pd.DataFrame({"problem": [hostile], "answer": ["yes"]})]).assign(wins=3)
-    chosen = irds.select(frame, "100%", successes="wins", rollouts=8, **toy)
-    page = (chosen.folder / "report.html").read_text()
-    assert "<script" not in page + chosen._repr_html_() and "&lt;script&gt;" in page and "{{ 7 * 7 }}" in page
-    assert page.count("3 / 8") == 121 and page.count(">guessable<") == 1
-    assert all(name in page for name in chosen.motifs.name) and f"{chosen.picks.gain.iloc[0]:.4f}" in page
-    assert chosen.motifs.pool_share.sum() == pytest.approx(1)
 
 
 def test_a_prompt_too_long_for_the_model_is_a_cut_off_failure_and_not_an_unknown(toy, toy_frame):

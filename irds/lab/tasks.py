@@ -100,7 +100,7 @@ def corpus() -> Iterator[tuple[str, str]]:
 # %% ../../nbs/lab/00_tasks.ipynb #0b271a4d
 def lab_problems(kind: str) -> Iterator[dict[str, str]]:
     """An endless, fixed stream for `balanced`, `realistic` or `test`. `true_answer` is there to check audits."""
-    random, names, seen = Random(kind), list(FAMILIES), set()
+    random, names, seen = Random(kind), list(FAMILIES), set[Puzzle]()
     is_realistic = kind == "realistic"
     shares = [1 / rank for rank in range(1, len(names) + 1)]
     while True:

@@ -127,7 +127,7 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
     if len(judged) < total:
         picks = design.picks(max(len(picks) * len(judged) // total, 1)).indices
     rows = np.array(text_positions(run))[judged]
-    relabelled = recluster_stage(run) if run.settings.coordinates == "motifs" else []
+    relabelled: Any = recluster_stage(run) if run.settings.coordinates == "motifs" else []
     others = [motif_coordinates(codes.mass[rows], labels, codes.lengths[rows]) for labels in relabelled]
     entry.write_frame("reruns.parquet", reruns(design, picks, others, seed))
     entry.write_frame("spectrum.parquet", spectrum(design, seed))

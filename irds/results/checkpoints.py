@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -36,8 +36,8 @@ from ..runs.run import Run
 from ..runs.store import digest, json_bytes, write_atomically
 from ..statistics import bootstrap_interval, pass_at_k
 
-# %% ../../nbs/results/03_checkpoints.ipynb #a8167b76
-Source = ModelSource | pd.DataFrame
+# %% ../../nbs/results/03_checkpoints.ipynb #0bb50bdf
+Source: TypeAlias = ModelSource | pd.DataFrame
 BASE = "base"
 
 
@@ -172,7 +172,10 @@ class Evaluation:
 
     def __repr__(self) -> str:
         scores, gaps = self.scores, self.comparisons
-        levels = [in_points(*row, sign="") for row in scores[["mean@k", "ci_low", "ci_high"]].to_numpy()]
+        levels = [
+            in_points(mean, low, high, sign="")
+            for mean, low, high in scores[["mean@k", "ci_low", "ci_high"]].to_numpy()
+        ]
         shown = scores.drop(columns=["ci_low", "ci_high"]).assign(**{"mean@k": levels})
         lines = [shown.to_string(index=False, float_format=lambda rate: f"{100 * rate:.1f}", na_rep="")]
         for row in gaps.itertuples():

@@ -75,12 +75,12 @@ loss_stage = Stage(
 
 # %% ../../nbs/rivals/02_likelihood.ipynb #2cad665b
 def middle_scores(losses: pd.DataFrame) -> NDArray[Any]:
-    return -np.abs(losses["problem"].rank().to_numpy() - (len(losses) + 1) / 2)
+    return np.asarray(-abs(losses["problem"].rank() - (len(losses) + 1) / 2))
 
 
 def ifd_scores(losses: pd.DataFrame) -> NDArray[Any]:
     ratio = (losses["answer"] / losses["answer_alone"].clip(lower=1e-9)).to_numpy()
-    return np.where(ratio > 1, -ratio, ratio)
+    return np.asarray(np.where(ratio > 1, -ratio, ratio))
 
 
 def _by_losses(score: Callable[[pd.DataFrame], NDArray[Any]]) -> Selector:
