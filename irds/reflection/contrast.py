@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['GROUP_SAMPLE', 'READS', 'LONGEST_VALUE', 'ENDS', 'causal_strength', 'groups', 'by_outcome', 'span_strengths',
-           'weigh_diagnoses', 'Contrast', 'describe', 'align', 'contrast_failure', 'contrasts']
+           'weigh_diagnoses', 'Contrast', 'describe', 'assertion_of', 'align', 'contrast_failure', 'contrasts']
 
 # %% ../../nbs/reflection/07_contrast.ipynb #b2c9b7c2
 import re
@@ -152,7 +152,7 @@ def describe(action: Action, other: Action | None = None) -> str:
     return f"{action.name} with {', '.join(differing[:2])}{more}"
 
 
-def _assertion(step: int, wrong: Action | None, right: Action | None) -> Assertion:
+def assertion_of(step: int, wrong: Action | None, right: Action | None) -> Assertion:
     if wrong and right and wrong.name == right.name:
         name = "wrong_query" if re.match("search|look|query|find", wrong.name, re.I) else "param_error"
         return Assertion(step, name, describe(wrong, right), describe(right, wrong))
@@ -201,14 +201,14 @@ def align(failure: Trajectory, references: Sequence[Sequence[Action]], step: int
             right = max(missing, key=lambda action: _likeness(wrong, action), default=None)
             done = {action.key for action in failure.actions if action.message < wrong.message}
             before = right or next((action for action in nearest if action.key not in done), None)
-            found = _assertion(failure.steps[wrong.message], wrong, right)
+            found = assertion_of(failure.steps[wrong.message], wrong, right)
             return Contrast(failure, None, wrong.message, found, wrong, right, before)
         if missing and failure.turns and step is None and not reading:
             # It was due after the last action that the two share before it.
             due = {action.key for action in nearest[: nearest.index(missing[0])]}
             since = max((action.message for action in failure.actions if action.key in due), default=-1)
             message = next((index for index in failure.turns if index > since), failure.turns[-1])
-            found = _assertion(failure.steps[message], None, missing[0])
+            found = assertion_of(failure.steps[message], None, missing[0])
             return Contrast(failure, None, message, found, None, missing[0], missing[0])
     return None
 

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['REVEALS', 'CHAT_KEYS', 'SpanAssertions', 'FEWEST_FOR_MOTIFS', 'HEAD_BYTES', 'without_reveals', 'why_ineligible',
-           'for_training', 'counted', 'Curation', 'curation', 'effects', 'training_lines', 'beside', 'write_curated']
+           'for_training', 'counted', 'Curation', 'curation', 'effects', 'template_loses', 'training_lines', 'beside',
+           'write_curated']
 
 # %% ../../nbs/reflection/15_curation.ipynb #2881a9b2
 import json
@@ -245,8 +246,8 @@ def effects(run: Run) -> pd.DataFrame:
     }
     return pd.DataFrame.from_dict(rows, orient="index")
 
-# %% ../../nbs/reflection/15_curation.ipynb #aded3590
-def _template_loses(run: Run, trajectories: Sequence[Trajectory]) -> str | None:
+# %% ../../nbs/reflection/15_curation.ipynb #66d53a41
+def template_loses(run: Run, trajectories: Sequence[Trajectory]) -> str | None:
     own, config = (tokenizer_file(run, name) for name in ("chat_template.jinja", "tokenizer_config.json"))
     template = own.read_text("utf-8") if own else str(config and json.loads(config.read_bytes()).get("chat_template"))
     if "message" not in template:
@@ -307,7 +308,7 @@ def write_curated(run: Run, out: Path) -> None:
         raise IrdsError(f"nothing was written: {cause} ({counted(result.reasons)}){hint * unknown}")
     settings_file, template_file = beside(out)
     settings: dict[str, Any] = {"assistant_only_loss": True, "max_length": None, "packing": False}
-    if lost := _template_loses(run, result.result):
+    if lost := template_loses(run, result.result):
         write_atomically(template_file, (shipped("nbs") / "reflection" / "chatml.jinja").read_bytes())
         settings["chat_template_path"] = str(template_file.resolve())
         run.note(

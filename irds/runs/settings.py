@@ -97,6 +97,40 @@ class Settings(BaseModel):
     insert_anchors: bool = True
     coverage: Literal["patterns", "motifs"] | None = None
 
+    # Training on anchors
+    sft_epochs: float = Field(default=3.0, gt=0)
+    sft_tokens: int | None = Field(default=None, ge=1)
+    sft_batch_tokens: int = Field(default=16384, ge=1)
+    sft_learning_rate: float | None = Field(default=None, gt=0)
+    corrective_weight: float = Field(default=2.0, ge=0)
+    rtbe_curriculum: bool = True
+
+    # The equal-token test
+    attempt_kind: Literal["retries", "independent"] | None = None
+    baseline_charge: Literal["spent", "allowed"] | None = None
+    baseline_vote: bool = False
+
+    # Environments and the reflection loop
+    environment: str | None = None
+    alfworld_games: str | None = None
+    max_turns: int | None = Field(default=None, ge=1)
+    admissible_only: bool = False
+    demonstrations: int = Field(default=0, ge=0)
+    clone_tokens: int = Field(default=1_000_000, ge=1)
+    clone_width: int = Field(default=64, ge=16, multiple_of=16)
+    loop_rounds: int = Field(default=3, ge=1)
+    round_tasks: int = Field(default=128, ge=1)
+    round_repairs: int = Field(default=256, ge=0)
+    reflection_budget: float = Field(default=0.3, gt=0, le=1)
+    round_grpo_steps: int = Field(default=0, ge=0)
+    turn_credit: Literal["none", "solver", "contrast"] = "none"
+    credit_points: Literal["alignment", "model"] = "alignment"
+    test_every: int = Field(default=2, ge=1)
+    test_splits: tuple[Literal["train", "seen", "unseen"], ...] = ()
+    test_tasks: int | None = Field(default=None, ge=2)
+    agent_arms: tuple[Literal["reflexion", "self-refine"], ...] = ()
+    arm_tries: int = Field(default=2, ge=1)
+
     seed: int = Field(default=0, ge=0, lt=2**32)
     runs_dir: str = "papermill_runs"
 
