@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['app', 'Text', 'PoolArgument', 'Overrides', 'Problem', 'Answer', 'Profile', 'reflect', 'Logs', 'Report', 'Tokenizer',
            'AllSuccessful', 'Threshold', 'Fitted', 'parse_overrides', 'run', 'select', 'check', 'main',
-           'reflect_profile', 'reflect_curate', 'reflect_fit']
+           'reflect_profile', 'reflect_curate', 'reflect_fit', 'reflect_train', 'reflect_compare', 'reflect_play']
 
 # %% ../../nbs/runs/09_cli.ipynb #4207c8b0
 import gc
@@ -206,3 +206,62 @@ def reflect_fit(
     from irds.reflection import api
 
     print(api.fit(**settings))
+
+# %% ../../nbs/runs/09_cli.ipynb #79bd5754
+@reflect.command("train")
+def reflect_train(
+    curated: Annotated[list[str], typer.Argument(help="What `irds reflect curate` wrote.")],
+    model: Annotated[Text, _option("The model to fine-tune: a hub name or a folder.", "NAME")] = None,
+    out: Annotated[Path | None, _option("Also copy the trained model to this new folder.", "FOLDER")] = None,
+    sft_epochs: Annotated[Text, _option("Train on this many passes' worth of tokens (3).", "N", "--epochs")] = None,
+    sft_tokens: Annotated[Text, _option("Or on this many tokens.", "TOKENS", "--tokens")] = None,
+    sft_learning_rate: Annotated[Text, _option("1e-5, or 1e-4 with LoRA.", "X", "--learning-rate")] = None,
+    lora_rank: Annotated[Text, _option("Train a LoRA adapter of this rank, and merge it in.", "N")] = None,
+    all_successful: AllSuccessful = None,
+    seed: Annotated[int | None, _option("For the order of the examples.", "N")] = None,
+    profile: Profile = None,
+    overrides: Overrides = None,
+) -> None:
+    """Fine-tune with loss weights from the anchors, and the RTBE curriculum."""
+    settings = _settings(locals())
+    from irds.reflection import api
+
+    print(api.train(**settings))
+
+
+@reflect.command("compare")
+def reflect_compare(
+    method: Annotated[list[str], _option("The method's logs. Repeat it as NAME=LOGS for several methods.", "LOGS")],
+    baseline: Annotated[list[str], _option("Logs of plain attempts, several for each task; may be repeated.", "LOGS")],
+    out: Annotated[Path, _option("The difference, its interval, the win rate and the curve.", "FILE.json")],
+    baseline_vote: Annotated[bool | None, _option("The baseline votes, with no verifier.", "", "--vote")] = None,
+    tokenizer: Tokenizer = None,
+    reward_threshold: Threshold = None,
+    seed: Annotated[int | None, _option("For the bootstrap.", "N")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Test a method against repeated sampling at equal tokens."""
+    settings = _settings(locals())
+    from irds.reflection import api
+
+    print(api.compare(settings.pop("method"), **settings))
+
+# %% ../../nbs/runs/09_cli.ipynb #3553e012
+@reflect.command("play")
+def reflect_play(
+    environment: Annotated[str, typer.Argument(help="errands, or alfworld with -p alfworld_games=PATH.")],
+    out: Annotated[Path, _option("The attempts, as logs for `compare` or `curate`.", "FILE.jsonl")],
+    model: Annotated[Text, _option("The model that plays: a hub name or a folder.", "NAME")] = None,
+    arm: Annotated[Text, _option("repeated (the default), plain, reflexion or self-refine.", "NAME")] = None,
+    split: Annotated[Text, _option("train, seen or unseen (the default).", "NAME")] = None,
+    arm_tries: Annotated[Text, _option("The most attempts at a task (2).", "N", "--tries")] = None,
+    test_tasks: Annotated[Text, _option("How many tasks (all of the split).", "N", "--tasks")] = None,
+    seed: Annotated[int | None, _option("The same seed gives the same attempts.", "N")] = None,
+    profile: Profile = None,
+    overrides: Overrides = None,
+) -> None:
+    """Play one arm of the equal-token test in an environment."""
+    settings = _settings(locals())
+    from irds.reflection import api
+
+    print(api.play(**settings))

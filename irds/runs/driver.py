@@ -17,6 +17,7 @@ from typing import Any
 
 from ..engines.models import run_model
 from ..evaluation import benchmark_pools
+from ..reflection.learning.loop import check_loop
 from ..reflection.profile import run_logs
 from .api import preflight
 from .messages import IrdsError, say
@@ -27,6 +28,8 @@ from ..selection import selector
 # %% ../../nbs/runs/08_driver.ipynb #f74289ee
 def stage_notebooks(run: Run) -> list[str]:
     """The notebooks that this run needs. With no benchmark to evaluate on, it ends at the subset and its report."""
+    if run.settings.environment and not run.settings.logs:
+        return ["reflection/learning/10_loop"]
     if run.settings.logs:
         return ["reflection/10_profile", "reflection/15_curation", "reflection/16_report"]
     needs = selector(run).inputs(run)
@@ -64,7 +67,7 @@ def run_profile(profile: str, overrides: Mapping[str, Any]) -> Path:
 
     run = Run(load_settings(profile, overrides), profile)
     with run.checking():
-        (run_logs if run.settings.logs else preflight)(run)
+        (run_logs if run.settings.logs else check_loop if run.settings.environment else preflight)(run)
         if run.settings.benchmarks:
             run_model(run)
             benchmark_pools(run)
@@ -95,7 +98,7 @@ def summarise_run(folder: Path) -> str:
     stages = manifest["stages"]
     times = {name: "reused" if facts["reused"] else f"{facts['seconds']:.0f} s" for name, facts in stages.items()}
     lines = ["Stages", *(f"  {name:<12} {time}" for name, time in times.items())]
-    for part in manifest.keys() & {"selection", "curation"}:
+    for part in manifest.keys() & {"selection", "curation", "loop"}:
         lines += [part.title(), *(f"  {value} {label}" for label, value in manifest[part].items())]
     if "training" in stages:
         lines += ["Training", f"  {stages['training']['wasted_groups']:.0%} of groups were wasted"]
@@ -106,7 +109,8 @@ def summarise_run(folder: Path) -> str:
             f"{100 * row['change']:+.1f} points "
             f"(95% interval {100 * row['ci_low']:+.1f} to {100 * row['ci_high']:+.1f})",
         ]
-    lines += [f"Report   {folder / 'report.html'}", f"Figures  {folder / 'figures'}"]
+    report = "loop.json" if "loop" in manifest else "report.html"
+    lines += [f"Report   {folder / report}", f"Figures  {folder / 'figures'}"]
     if "training" in stages:
         lines += [f"Model    {folder.parent / 'store' / 'training' / stages['training']['key']}"]
     return "\n".join([*lines, "The executed notebooks and the data are in", str(folder)])
