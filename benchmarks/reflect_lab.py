@@ -10,18 +10,20 @@ kept in the store, so the script can be stopped and started again.
 import argparse
 import functools
 import random
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from irds.reflection.curation import curation
 from irds.reflection.learning.cloning import first_policy, policy_of, run_environment, trainable
 from irds.reflection.learning.curriculum import lesson_of
 from irds.reflection.learning.grpo import Rollouts, reinforce
-from irds.reflection.learning.rounds import gather, round_tasks, teach
+from irds.reflection.learning.rounds import gather, log_run, round_tasks, teach
 from irds.reflection.learning.synthesis import repair
 from irds.reflection.learning.weights import anchors_of, weighted, without
-from irds.reflection.profile import measure, scores
+from irds.reflection.profile import json_lines, measure, scores
 from irds.reflection.rewriting import apply_edits
 from irds.reflection.trajectories import Span
 from irds.reflection.worlds.interface import Attempt, play, seed_of
@@ -36,8 +38,8 @@ GRPO = {"learning_rate": 3e-4, "prompts_per_step": 8, "group_size": 8, "micro_ba
 
 @dataclass(frozen=True)
 class Arm:
-    text: str = "anchors"  # What stands where the reflection stood: kept, stripped, random or anchors.
-    synthesis: bool = False
+    text: str = "anchors"  # What stands where the reflection stood: kept, stripped, random, anchors or labelled.
+    synthesis: bool | str = False  # All of it, or only the "repairs".
     curriculum: bool = False
     density: float = 1.0  # The share of trajectories that keep their anchors, and the weights from them.
     hidden: bool = False  # Keep the weights, and delete the anchors' text.
@@ -55,10 +57,25 @@ ARMS = {
     "Anchors + synthesis": Arm(synthesis=True),
     "Anchors + synthesis + curriculum": Arm(synthesis=True, curriculum=True),
     "Stripped + synthesis": Arm("stripped", synthesis=True),
+    "Stripped + repairs": Arm("stripped", synthesis="repairs"),
     "GRPO": Arm(credit="none"),
     "GRPO + solver credit": Arm(credit="solver"),
     "GRPO + contrast credit": Arm(credit="contrast"),
 }
+# Further tries at the targets, added when the first seed of the arms above had been seen.
+FURTHER = {
+    "Weights, no anchor text": Arm(hidden=True),
+    "Weights + synthesis, no anchor text": Arm(synthesis=True, hidden=True),
+    "True labels + curriculum": Arm("labelled", curriculum=True),
+}
+# The sweep over anchor density, and the two runs that its prediction needs beside the arms above.
+DENSITY = {
+    "Density 0.25": Arm(density=0.25),
+    "Density 0.5": Arm(density=0.5),
+    "Stripped, half the tokens": Arm("stripped", tokens=0.5),
+    "Anchors, 1.4 times the tokens": Arm(tokens=1.4),
+}
+EVERY = ARMS | FURTHER | DENSITY
 
 
 def open_run(seed, runs, **changes):
@@ -95,8 +112,28 @@ def stripped(item):
     return apply_edits(replace(item, spans=[]), [(Span(turn, 0, end, "confirmatory"), "") for turn, end in starts])
 
 
-def data_of(arm, material, seed):
-    draw, extra = random.Random(seed), material.synthetic * arm.synthesis
+def truly_labelled(material, run):
+    """Curated again with the classifier's mistakes put right, and with no anchors about earlier attempts."""
+    records = []
+    for attempt in (attempt for attempt in material.rollouts if attempt.success):
+        spans = [
+            {"message": index, "start": found.start(1), "end": found.end(1), "kind": "confirmatory"}
+            | ({"kind": "diagnostic"} if re.search("wrong move|a mistake", found[1]) else {})
+            for index, message in enumerate(attempt.messages)
+            for found in re.finditer("<reflection>([^<]+)</reflection>", message["content"])
+        ]
+        records.append(attempt.record() | {"spans": spans})
+    records += [attempt.record() | {"spans": []} for attempt in material.rollouts if not attempt.success]
+    return curation(log_run(run, run.write("labelled.jsonl", json_lines(records)), first_policy(run))).result
+
+
+def data_of(arm, material, seed, runs):
+    draw = random.Random(seed)
+    extra = material.made["repair by solver"].kept if arm.synthesis == "repairs" else material.synthetic * arm.synthesis
+    if arm.text == "labelled":
+        return [
+            weighted(item, arm.boost) for item in truly_labelled(material, open_run(seed, runs, insert_anchors=False))
+        ]
     if arm.text != "anchors":
         own = deleted_at_random(material, draw) if arm.text == "random" else material.successes
         return [stripped(item) for item in (*own, *extra)] if arm.text == "stripped" else own
@@ -120,7 +157,7 @@ def trained(arm, seed, runs):
         reinforce(rollouts, round_tasks(run, 1), steps=10_000)
         return rollouts.policy, {"tokens": sum(step["tokens"] for step in rollouts.history)}
     material = material_of(seed, runs)
-    measure(data := data_of(arm, material, seed), material.count)
+    measure(data := data_of(arm, material, seed, runs), material.count)
     lessons = [lesson_of(item, tokenizer, tokenizer.chat_template) for item in data]
     model, facts = teach(open_run(seed, runs, sft_tokens=budget), model, tokenizer, lessons, arm.curriculum)
     sizes = {"data_tokens": sum(item.tokens for item in data), "rtbe": np.mean([scores(item)["rtbe"] for item in data])}
@@ -159,7 +196,7 @@ def result_of(arm, seed, runs):
     def make(run):
         policy, facts = trained(arm, seed, runs)
         # The stripped arms are the baselines of the equal-token test, so they need several tries.
-        tries = 3 if arm.text == "stripped" and arm.tokens == 1 else 1
+        tries = 3 if arm in (ARMS["Stripped"], ARMS["Stripped + repairs"]) else 1
         return facts | {split: [score(policy, run, split, number) for number in range(tries)] for split in SPLITS}
 
     return stored_result("lab-arm", [vars(arm), arm.credit and GRPO], seed, runs, make)
@@ -184,7 +221,7 @@ if __name__ == "__main__":
     parser.add_argument("--arms", nargs="*", help="Run only these, and draw nothing.")
     given = parser.parse_args()
     for seed in range(given.seeds):
-        for name in given.arms or ARMS:
-            result = result_of(ARMS[name], seed, given.runs)
+        for name in given.arms or EVERY:
+            result = result_of(EVERY[name], seed, given.runs)
             print(seed, name, *(f"{split} {np.mean(result[split][0]['won']):.3f}" for split in SPLITS), flush=True)
         print(seed, yields_of(seed, given.runs), flush=True)
