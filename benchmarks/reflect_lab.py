@@ -1,10 +1,10 @@
-"""The proposal's hypotheses, tested on errands. Draws figures/reflect_lab, reflect_targets and reflect_density.
+"""The proposal's hypotheses, tested on errands. reflect_lab_figures.py draws the results.
 
 python benchmarks/reflect_lab.py [--seeds 5] [--runs FOLDER] [--arms NAME...]
 
-Each seed clones its own first policy and plays one round's rollouts. Every arm starts from that policy and those rollouts,
-trains on the same number of tokens in about the same number of steps, and is scored on the same tasks. Finished arms are
-kept in the store, so the script can be stopped and started again.
+Each seed clones its own first policy and plays one round's rollouts. Every arm starts from that policy and those
+rollouts, trains on the same number of tokens, and is scored on the same tasks. Finished arms are kept in the store, so
+the script can be stopped and started again.
 """
 
 import argparse
@@ -218,7 +218,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--runs", default="papermill_runs")
-    parser.add_argument("--arms", nargs="*", help="Run only these, and draw nothing.")
+    parser.add_argument("--arms", nargs="*", help="Run only these.")
     given = parser.parse_args()
     for seed in range(given.seeds):
         for name in given.arms or EVERY:

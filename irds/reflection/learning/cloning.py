@@ -119,10 +119,15 @@ def trainable(run: Run, source: ModelSource) -> tuple[Any, Any]:
     return load_weights(source, device, dtype if run.settings.lora_rank else "float32"), load_tokenizer(source)
 
 
+def _clone_recipe(run: Run) -> Recipe:
+    scratch = {"learning_rate": SCRATCH_RATE * 64 / run.settings.clone_width, "lora_rank": 0}
+    return Recipe(**vars(Recipe.of(run)) | ({} if run.settings.model else scratch))
+
+
 def _clone(run: Run, entry: Entry) -> dict[str, Any]:
     from irds.reflection.worlds.policy import blank_model
 
-    settings, shown, recipe = run.settings, demonstration_stage(run), Recipe.of(run)
+    settings, shown = run.settings, demonstration_stage(run)
     if not shown:
         raise IrdsError("the teacher won none of its demonstrations; raise max_turns or demonstrations")
     if settings.model:
@@ -131,21 +136,21 @@ def _clone(run: Run, entry: Entry) -> dict[str, Any]:
         quiet_transformers()
         texts = [message["content"] for attempt in shown for message in attempt.messages]
         model, tokenizer = blank_model(texts + [ANCHOR_WORDS] * len(shown), settings.clone_width, settings.seed)
-        recipe = replace(recipe, learning_rate=SCRATCH_RATE * 64 / settings.clone_width, lora_rank=0)
     template = training_template(tokenizer)
     examples = [encode(attempt.trajectory(), tokenizer, template) for attempt in shown]
     passes = settings.clone_tokens / sum(len(example.input_ids) for example in examples)
     copies = renamed_copies(shown, max(0, int((passes - 2) * len(shown))), settings.seed)
     examples += [encode(attempt.trajectory(), tokenizer, template) for attempt in copies]
     stream = schedule([Lesson(each, each) for each in examples], settings.clone_tokens, False, settings.seed)
-    model, losses = fine_tune(model, tokenizer, stream, recipe)
+    model, losses = fine_tune(model, tokenizer, stream, _clone_recipe(run))
     store_model(entry, model, tokenizer)
     return {"tokens": sum(len(each.input_ids) for each in stream), "loss": losses[-1]}
 
 # %% ../../../nbs/reflection/learning/03_cloning.ipynb #126fa727
 def _clone_inputs(run: Run) -> dict[str, Any]:
     start = model_key(run) if run.settings.model else run.settings.clone_width
-    return {"shown": demonstration_stage, "start": start, "recipe": Recipe.of(run), **run.settings.only("clone_tokens")}
+    size = run.settings.only("clone_tokens")
+    return {"shown": demonstration_stage, "start": start, "recipe": _clone_recipe(run), **size}
 
 
 clone_stage = Stage("clone", 1, _clone_inputs, _clone, lambda entry: folder_source(entry.folder))

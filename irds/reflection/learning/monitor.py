@@ -13,9 +13,9 @@ from itertools import islice
 
 from ..anchors import FAILURE_TYPES, is_real_step, span_assertion, terms
 from .weights import without
-from ..profile import diagnosis_key
+from ..profile import diagnosis_key, measure
 from ..rewriting import WEAKEST_INSERTED
-from ..trajectories import Span, Trajectory
+from ..trajectories import CountTokens, Span, Trajectory
 from ..worlds.interface import Environment, action_of, verdicts
 
 # %% ../../../nbs/reflection/learning/07_monitor.ipynb #1f03c5c7
@@ -74,10 +74,11 @@ def next_budget(budget: float, reading: Reading) -> tuple[float, str]:
     return budget, f"held: {evidence}"
 
 
-def within_budget(trajectories: Sequence[Trajectory], budget: float) -> list[Trajectory]:
+def within_budget(trajectories: Sequence[Trajectory], budget: float, count: CountTokens) -> list[Trajectory]:
     """The same trajectories, less the text of their weakest spans. Their loss weights stay."""
     spans = sorted((span for item in trajectories for span in item.spans), key=lambda span: -span.strength)
-    acting = sum(item.agent_tokens for item in trajectories) - sum(span.tokens for span in spans)
+    measure(bare := [without(item, item.spans) for item in trajectories], count)
+    acting = sum(item.agent_tokens for item in bare)
     kept, spent = set(), 0
     for span in spans:
         if spent + span.tokens <= budget * (acting + spent + span.tokens):

@@ -117,7 +117,7 @@ def play_round(run: Run, entry: Entry, source: ModelSource, number: int, budget:
         "synthesis": {name: synthesis.facts() for name, synthesis in material.made.items()},
     }
     entry.write("curated.jsonl", training_lines(whole := [*material.curated, *material.synthetic]))
-    if data := within_budget([weighted(item, settings.corrective_weight) for item in whole], budget):
+    if data := within_budget([weighted(item, settings.corrective_weight) for item in whole], budget, material.count):
         measure(data, material.count)
         facts["data_share"] = sum(s.tokens for item in data for s in item.spans) / sum(i.agent_tokens for i in data)
         template = training_template(tokenizer)
