@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['evaluation_stage', 'summarise', 'benchmark_pools', 'evaluate']
 
-# %% ../nbs/12_evaluation.ipynb #6b3b7118
+# %% ../nbs/12_evaluation.ipynb #e9103670
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .engines.models import ModelSource, folder_source, run_model
+from .engines.models import ModelSource, folder_source, release_model, run_model
 from .pool import Pool, has_own_reward, leave_out, read_beside, require_golds
 from .rollouts import describe_rollouts, grade_rollouts, grading_inputs, tally
 from .runs.messages import IrdsError
@@ -34,7 +34,7 @@ def summarise(scores: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
         rows.append({"benchmark": name, "problems": len(pairs), **means, "ci_low": low, "ci_high": high})
     return pd.DataFrame(rows)
 
-# %% ../nbs/12_evaluation.ipynb #0e3bdc7b
+# %% ../nbs/12_evaluation.ipynb #de19c76f
 @per_run
 def benchmark_pools(run: Run) -> dict[str, tuple[Pool, list[int]]]:
     """Each benchmark, and those of its problems that can be graded."""
@@ -65,10 +65,11 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
     scores, tokens = [], 0
     for label, source in _models(run).items():
         for name, (problems, usable) in benchmark_pools(run).items():
-            verdicts = grade_rollouts(run, source, problems, usable, run.settings.eval_samples)
+            verdicts = grade_rollouts(run, source, problems, dict.fromkeys(usable, run.settings.eval_samples))
             run.note(f"{Path(name).name}, {label} training: {describe_rollouts(verdicts)}")
             scores.append(tally(verdicts).reset_index().assign(benchmark=name, model=label))
             tokens += int(verdicts["tokens"].sum())
+    release_model(run)
     table = pd.concat(scores, ignore_index=True)
     entry.write_frame("scores.parquet", table)
     return {"tokens": tokens, "ungraded": int(table["ungraded"].sum())}

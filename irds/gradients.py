@@ -4,11 +4,10 @@
 
 # %% auto #0
 __all__ = ['gradient_stage', 'Example', 'random_signs', 'reply_pieces', 'projected_gradients', 'gradient_block', 'prompt_ids',
-           'gold_example']
+           'gold_example', 'sketch']
 
-# %% ../nbs/07_gradients.ipynb #53248097
+# %% ../nbs/07_gradients.ipynb #8db8ba53
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +19,11 @@ from torch import Tensor
 from .activations import length_batches
 from .clustering import residual, unit_rows
 from .data.layouts import Turns
-from .engines.bank import completions
-from .engines.models import frozen_model, model_key, run_model
+from .engines.models import Frozen, frozen_tokenizer, model_key, run_model, weights_of
 from .engines.prompts import Prompting, encode_prompt
+from .engines.workers import spread
 from .pool import eligible, run_pool
-from .rollouts import rollout_stage, samples_per_problem, to_sample
+from .rollouts import rollout_stage, stored_completions, to_sample
 from .runs.messages import progress
 from .runs.run import Run, Stage
 from .runs.store import Entry, digest
@@ -72,15 +71,15 @@ def gradient_block(gradients: NDArray[np.float32], coordinates: NDArray[np.float
     """Unit gradients, less their mean and all that the motif coordinates predict."""
     return residual(unit_rows(gradients), np.c_[np.ones(len(coordinates)), coordinates])
 
-# %% ../nbs/07_gradients.ipynb #7dd6cadf
+# %% ../nbs/07_gradients.ipynb #18097fcd
 def prompt_ids(run: Run, turns: Turns) -> list[int]:
-    tokenizer = frozen_model(run)[1]
+    tokenizer = frozen_tokenizer(run_model(run))
     return encode_prompt(Prompting.of(run).render(turns, tokenizer), tokenizer)
 
 
 def gold_example(run: Run, problem: int) -> Example:
     """The problem's prompt, answered with its gold. A very long prompt keeps its end, where the question usually is."""
-    problems, tokenizer = run_pool(run), frozen_model(run)[1]
+    problems, tokenizer = run_pool(run), frozen_tokenizer(run_model(run))
     stated = problems.gold(problem) if run.settings.prefill else rf"\boxed{{{problems.gold(problem)}}}"
     reply = [*tokenizer.encode(stated, add_special_tokens=False)[:256], tokenizer.eos_token_id]
     return Example(problem, prompt_ids(run, problems.turns[problem])[-run.settings.max_prompt_tokens :], reply)
@@ -95,7 +94,7 @@ def _examples(run: Run) -> Iterator[list[Example]]:
     verdicts = rollout_stage(run).set_index(["problem", "sample"])["correct"]
     groups = verdicts.groupby("problem")
     advantages = ((verdicts - groups.transform("mean")) / groups.transform("std")).dropna().to_dict()
-    with closing(completions(run, run_model(run), problems, to_sample(run), samples_per_problem(run))) as shards:
+    with stored_completions(run, to_sample(run)) as shards:
         for shard in shards:
             rollouts = zip(shard["problem"], shard["sample"], shard["token_ids"], strict=True)
             yield [
@@ -105,22 +104,29 @@ def _examples(run: Run) -> Iterator[list[Example]]:
             ]
 
 
+def sketch(frozen: Frozen, examples: Sequence[Example], size: int, seed: int) -> NDArray[np.float32]:
+    return projected_gradients(frozen.model, examples, *random_signs(frozen.model, size, seed))
+
+
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
-    model, size = frozen_model(run)[0], run.settings.gradient_dim
-    signs, totals, tokens = (
-        random_signs(model, size, run.settings.seed),
-        np.zeros((len(run_pool(run)), size), np.float32),
-        0,
-    )
-    with progress("gradients", len(eligible(run)), "problem") as bar:
+    settings, owners, tokens = run.settings, dict[str, list[int]](), list[int]()
+
+    def jobs() -> Iterator[tuple[str, tuple[Any, ...]]]:
         for examples in filter(None, _examples(run)):
-            if not entry.has(name := f"{digest(examples)}.safetensors"):
-                entry.write_arrays(name, {"gradients": projected_gradients(model, examples, *signs)})
-            np.add.at(totals, [example.problem for example in examples], entry.arrays(name)["gradients"])
-            tokens += sum(len(example.prompt_ids) + len(example.reply_ids) for example in examples)
-            bar.update(len({example.problem for example in examples}))
+            owners[name := f"{digest(examples)}.safetensors"] = [example.problem for example in examples]
+            tokens.append(sum(len(example.prompt_ids) + len(example.reply_ids) for example in examples))
+            if not entry.has(name):
+                yield name, (examples, settings.gradient_dim, settings.seed)
+
+    with progress("gradients", len(eligible(run)), "problem") as bar:
+        for name, gradients in spread(run, weights_of(run), sketch, jobs(), settings.ray_address):
+            entry.write_arrays(name, {"gradients": gradients})
+            bar.update(len(set(owners[name])))
+    totals = np.zeros((len(run_pool(run)), settings.gradient_dim), np.float32)
+    for name in sorted(owners):  # One order of adding, whichever shard finished first.
+        np.add.at(totals, owners[name], entry.arrays(name)["gradients"])
     entry.write_arrays("totals.safetensors", {"gradients": totals[eligible(run)]})
-    return {"tokens": tokens}
+    return {"tokens": sum(tokens)}
 
 
 def _inputs(run: Run) -> dict[str, Any]:

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['MAX_TRUNCATED', 'rollout_stage', 'live_chance', 'grade_rollouts', 'tally', 'describe_rollouts', 'given_counts',
-           'to_sample', 'samples_per_problem', 'grading_inputs', 'count_inputs', 'count_table', 'run_counts']
+           'to_sample', 'grading_inputs', 'is_adaptive', 'samples_per_problem', 'stored_completions', 'count_inputs',
+           'count_table', 'run_counts']
 
-# %% ../nbs/02_rollouts.ipynb #1b988854
-from collections.abc import Sequence
+# %% ../nbs/02_rollouts.ipynb #1b2dbcb0
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -18,8 +19,9 @@ from numpy.typing import ArrayLike, NDArray
 from .data.logs import log_counts
 from .data.signal import Counts, Kind, column_counts
 from .engines.bank import DEFAULT_MAX_NEW_TOKENS, FIRST_SHARD, bank_key, completions, prompt_keys
-from .engines.models import ModelSource, run_model
+from .engines.models import ModelSource, release_model, sampled_model
 from .grading.rewards import Reply, grade_replies, grader_key
+from .motifs.allocation import Outcomes, allocate
 from .pool import Pool, eligible, has_own_reward, originals, run_pool
 from .runs.messages import IrdsError
 from .runs.run import Run, Stage, per_run
@@ -31,7 +33,7 @@ def live_chance(pass_rate: ArrayLike, group_size: int = 8) -> NDArray[np.float64
     p = np.asarray(pass_rate, dtype=np.float64)
     return 1 - p**group_size - (1 - p) ** group_size
 
-# %% ../nbs/02_rollouts.ipynb #967f02ab
+# %% ../nbs/02_rollouts.ipynb #c6451c3f
 MAX_TRUNCATED = 0.2
 
 
@@ -43,21 +45,18 @@ def _stop_if_cut_off(early: pd.DataFrame) -> None:
         )
 
 
-def grade_rollouts(run: Run, source: ModelSource, problems: Pool, indices: Sequence[int], count: int) -> pd.DataFrame:
-    """A line for each rollout: its problem, sample number, verdict, length, and whether it was cut off."""
+def grade_rollouts(run: Run, source: ModelSource, problems: Pool, counts: Mapping[int, int]) -> pd.DataFrame:
+    """A line for each of the rollouts asked for: its problem, sample number, verdict, length, and if it was cut off."""
     graded, checked = [], run.settings.max_new_tokens is not None
-    with closing(completions(run, source, problems, indices, count)) as shards:
+    with closing(completions(run, source, problems, counts)) as shards:
         for shard in shards:
             replies = [
                 Reply(*cells) for cells in zip(shard["problem"], shard["reply"], shard["token_ids"], strict=True)
             ]
             measured = {"correct": grade_replies(run, problems, replies), "tokens": shard["token_ids"].map(len)}
             graded.append(shard[["problem", "sample", "truncated", "new"]].assign(**measured))
-            if (
-                not checked
-                and shard["token_ids"].map(len).any()
-                and sum(map(len, graded)) >= min(FIRST_SHARD // 2, len(indices)) * count
-            ):
+            seen = 0 if checked else pd.concat(graded)["problem"].nunique()
+            if seen >= min(FIRST_SHARD // 2, len(counts)) and shard["token_ids"].map(len).any():
                 _stop_if_cut_off(pd.concat(graded))
                 checked = True
     verdicts = pd.concat(graded).sort_values(["problem", "sample"], ignore_index=True)
@@ -91,7 +90,7 @@ def describe_rollouts(verdicts: pd.DataFrame) -> str:
         + (f"; {skipped:,} prompts were too long for the model's context" if skipped else "")
     )
 
-# %% ../nbs/02_rollouts.ipynb #15c6f485
+# %% ../nbs/02_rollouts.ipynb #7438ad05
 def _read_counts(run: Run) -> Counts | None:
     settings, problems = run.settings, run_pool(run)
     if settings.rollout_logs:
@@ -132,39 +131,75 @@ def to_sample(run: Run) -> list[int]:
     return list(usable[given[usable].rollouts == 0].tolist()) if run.settings.sample_missing else []
 
 
-def samples_per_problem(run: Run) -> int:
-    return run.settings.rollouts if isinstance(run.settings.rollouts, int) else 8
-
-
 def grading_inputs(run: Run, source: ModelSource, problems: Pool, indices: Sequence[int]) -> list[Any]:
     """Everything that the verdicts on these problems depend on."""
     asked = digest([prompt_keys(run, problems, indices), [problems.gold(index) for index in indices]])
     return [bank_key(run, source), asked, grader_key(run)]
 
+# %% ../nbs/02_rollouts.ipynb #cfbc9678
+def is_adaptive(run: Run) -> bool:
+    if run.settings.allocation:
+        return run.settings.allocation == "adaptive"
+    return run.settings.method in ("irds", "refresh") and run.settings.prior == "learned" and not given_counts(run)
 
+
+def samples_per_problem(run: Run) -> int:
+    return run.settings.rollouts if isinstance(run.settings.rollouts, int) else 4 if is_adaptive(run) else 8
+
+
+def _allocated(run: Run) -> pd.DataFrame:
+    from irds.clustering import run_motifs
+
+    usable, rounds = eligible(run), list[pd.DataFrame]()
+    given, asked = (given_counts(run) or Counts.unknown(len(run_pool(run))))[usable], np.zeros(len(usable), int)
+
+    def measure(totals: NDArray[np.int64]) -> Outcomes:
+        counts = dict(zip(usable[totals > asked].tolist(), totals[totals > asked].tolist(), strict=True))
+        rounds.append(grade_rollouts(run, sampled_model(run), run_pool(run), counts))
+        asked[:] = totals
+        rounds[:] = [pd.concat(rounds).drop_duplicates(["problem", "sample"])]
+        sampled = tally(rounds[0]).reindex(usable, fill_value=0)
+        return given.successes + sampled["successes"].to_numpy(), given.rollouts + sampled["rollouts"].to_numpy()
+
+    allocate(run_motifs(run).coordinates, np.isin(usable, to_sample(run)), samples_per_problem(run), measure)
+    return rounds[0].sort_values(["problem", "sample"], ignore_index=True)
+
+# %% ../nbs/02_rollouts.ipynb #30055ed1
 def _inputs(run: Run) -> dict[str, Any]:
-    return {
-        "grading": grading_inputs(run, run_model(run), run_pool(run), to_sample(run)),
-        "count": samples_per_problem(run),
-    }
+    grading = grading_inputs(run, sampled_model(run), run_pool(run), to_sample(run))
+    inputs = {"grading": grading, "count": samples_per_problem(run)}
+    if not is_adaptive(run):
+        return inputs
+    from irds.clustering import motif_stage  # Late, so that a selector with no motifs does not wait for them.
+
+    return {**inputs, "motifs": motif_stage, "given": _given_digest(run)}
 
 
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
-    verdicts = grade_rollouts(run, run_model(run), run_pool(run), to_sample(run), samples_per_problem(run))
+    counts = dict.fromkeys(to_sample(run), samples_per_problem(run))
+    verdicts = _allocated(run) if is_adaptive(run) else grade_rollouts(run, sampled_model(run), run_pool(run), counts)
+    release_model(run)
     entry.write_frame("verdicts.parquet", verdicts.drop(columns="new"))
     return {"tokens": int(verdicts["tokens"].sum()), "drawn": int(verdicts["new"].sum())}
 
 
 rollout_stage = Stage("rollouts", 1, _inputs, _build, lambda entry: entry.frame("verdicts.parquet"))
 
-# %% ../nbs/02_rollouts.ipynb #d5992a94
+
+def stored_completions(run: Run, problems: Sequence[int]) -> closing[Any]:
+    """The completions behind these problems' counts, in shards. Use it in a `with`."""
+    counts = rollout_stage(run)["problem"].value_counts().loc[list(problems)]
+    return closing(completions(run, sampled_model(run), run_pool(run), dict(counts.items())))
+
+# %% ../nbs/02_rollouts.ipynb #f5e70ea6
+def _given_digest(run: Run) -> str | None:
+    given = given_counts(run)
+    return digest([given.successes.tolist(), given.rollouts.tolist()]) if given else None
+
+
 def count_inputs(run: Run) -> dict[str, Any]:
     """What a stage that uses the counts must put in its key."""
-    given = given_counts(run)
-    return {
-        "given counts": given and digest([given.successes.tolist(), given.rollouts.tolist()]),
-        "rollouts": rollout_stage if to_sample(run) else None,
-    }
+    return {"given counts": _given_digest(run), "rollouts": rollout_stage if to_sample(run) else None}
 
 
 @per_run

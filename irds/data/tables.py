@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_ROWS', 'MAX_BYTES', 'BATCH_ROWS', 'Field', 'READERS', 'unpack', 'plain_name', 'Table', 'text_lines', 'json_line',
-           'refuse_oversize', 'read_table', 'render_rows']
+           'refuse_oversize', 'dataset_name', 'read_table', 'render_rows']
 
 # %% ../../nbs/data/00_tables.ipynb #d271bf71
 import ast
@@ -262,7 +262,7 @@ READERS = {
     ".tsv": _read_delimited,
 }
 
-# %% ../../nbs/data/00_tables.ipynb #c069f35e
+# %% ../../nbs/data/00_tables.ipynb #a545191c
 def _from_dataset(name: str, dataset: Any, split: str) -> Table:
     if isinstance(dataset, dict):
         if len(dataset) > 1 and split not in dataset:
@@ -271,13 +271,19 @@ def _from_dataset(name: str, dataset: Any, split: str) -> Table:
     return Table(name, dataset.with_format("arrow")[:])
 
 
-def _read_dataset(source: str, default_split: str) -> Table:
-    """A folder or a hub name, with an optional `:split` or `:config:split`."""
+def dataset_name(source: str) -> tuple[str, list[str]]:
+    """A folder or a hub name, and its optional `:split` or `:config:split`."""
     name, *rest = [source] if Path(source).exists() else source.split(":")
     folder = Path(name)
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not folder.parent.exists() and folder.suffix not in READERS
     if not (folder.is_dir() or on_hub):
         raise IrdsError(f"{source}: no such file or folder")
+    return name, rest
+
+
+def _read_dataset(source: str, default_split: str) -> Table:
+    name, rest = dataset_name(source)
+    folder = Path(name)
     saved = any((folder / marker).exists() for marker in ("state.json", "dataset_dict.json"))
     if folder.is_dir() and not saved and not any(folder.rglob("*.parquet")):
         raise IrdsError(f"{source} is a folder with no saved dataset or Parquet files in it; name a file")

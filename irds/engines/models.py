@@ -4,17 +4,21 @@
 
 # %% auto #0
 __all__ = ['BUILT_IN', 'choose_device', 'placement', 'ModelSource', 'folder_source', 'hub_source', 'quiet_transformers',
-           'store_model', 'model_source', 'run_model', 'model_key', 'load_tokenizer', 'load_weights', 'frozen_model',
-           'release_model']
+           'store_model', 'model_source', 'run_model', 'sampled_model', 'model_key', 'load_tokenizer', 'load_weights',
+           'frozen_tokenizer', 'model_config', 'parameter_count', 'Load', 'release_model', 'held', 'Frozen',
+           'weights_of', 'frozen_model']
 
-# %% ../../nbs/engines/01_models.ipynb #2d618f5a
+# %% ../../nbs/engines/01_models.ipynb #60f2693f
 import os
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from .interface import Advance, Groups, Request, Sampling
 from .toy import train_toy
 from ..lab.model import train_lab_model
 from ..runs.messages import IrdsError, first_line
@@ -47,7 +51,7 @@ def placement(run: Run) -> tuple[str, str]:
     run.manifest["hardware"].update(device=name, dtype=dtype)
     return device, dtype
 
-# %% ../../nbs/engines/01_models.ipynb #63d52b1a
+# %% ../../nbs/engines/01_models.ipynb #d15c5c0c
 @dataclass(frozen=True)
 class ModelSource:
     """Where a model is, and a string that changes whenever the model does."""
@@ -55,6 +59,7 @@ class ModelSource:
     location: str
     identity: str
     revision: str | None = None
+    server: str | None = None  # The address of a server that holds it, and is to write its completions.
 
 
 def folder_source(folder: Path) -> ModelSource:
@@ -83,7 +88,7 @@ def hub_source(name: str, revision: str | None) -> ModelSource:
     commit = Path(config).parent.name
     return ModelSource(name, f"{name}@{commit}", commit)
 
-# %% ../../nbs/engines/01_models.ipynb #106b6f7c
+# %% ../../nbs/engines/01_models.ipynb #ddbcbf1e
 def quiet_transformers() -> Any:
     """transformers, with telemetry and its own progress bars off. It takes seconds to import, so callers ask late."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -139,11 +144,16 @@ def run_model(run: Run) -> ModelSource:
     return source
 
 
+def sampled_model(run: Run) -> ModelSource:
+    """The frozen model, where its rollouts are drawn. Evaluation does not use a server, which has no trained model."""
+    return replace(run_model(run), server=run.settings.server)
+
+
 def model_key(run: Run, source: ModelSource | None = None) -> list[str]:
     """What a model's outputs depend on: its content and its precision."""
     return [(source or run_model(run)).identity, placement(run)[1]]
 
-# %% ../../nbs/engines/01_models.ipynb #9624638f
+# %% ../../nbs/engines/01_models.ipynb #3bf85205
 def _from_pretrained(loader: str, source: ModelSource, **options: Any) -> Any:
     try:
         return getattr(quiet_transformers(), loader).from_pretrained(
@@ -163,14 +173,72 @@ def load_weights(source: ModelSource, device: str, dtype: str) -> Any:
     return _from_pretrained("AutoModelForCausalLM", source, dtype=dtype, use_safetensors=True).to(device).eval()
 
 
-def frozen_model(run: Run, source: ModelSource | None = None) -> tuple[Any, Any]:
-    """A model and its tokenizer, for inference. A run holds one at a time, so that two never compete for memory."""
-    source = source or run_model(run)
-    if run.memo.get("loaded", (None,))[0] != source:
-        release_model(run)
-        run.memo["loaded"] = source, load_weights(source, *placement(run)), load_tokenizer(source)
-    return run.memo["loaded"][1], run.memo["loaded"][2]
+@lru_cache(maxsize=2)
+def frozen_tokenizer(source: ModelSource) -> Any:
+    """A tokenizer that is shared, and so must not be given to a trainer, which would change it."""
+    return load_tokenizer(source)
+
+
+@lru_cache(maxsize=2)
+def model_config(source: ModelSource) -> Any:
+    return _from_pretrained("AutoConfig", source).get_text_config()
+
+
+def parameter_count(source: ModelSource) -> int:
+    """Counted on a model with shapes and no values, so no weights are read."""
+    import torch
+
+    with torch.device("meta"):
+        return int(quiet_transformers().AutoModelForCausalLM.from_config(model_config(source)).num_parameters())
+
+# %% ../../nbs/engines/01_models.ipynb #08083efa
+@dataclass(frozen=True)
+class Load:
+    make: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    gpus: int = 1
+
+    def __call__(self) -> Any:
+        return self.make(*self.arguments)
 
 
 def release_model(run: Run) -> None:
-    run.memo.pop("loaded", None)
+    if close := getattr(run.memo.pop("loaded", (None, None))[1], "close", None):
+        close()
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            del close  # It is the last hold on the weights.
+            torch.cuda.empty_cache()
+
+
+def held(run: Run, load: Load) -> Any:
+    if run.memo.get("loaded", (None,))[0] != load:
+        release_model(run)
+        run.memo["loaded"] = load, load()
+    return run.memo["loaded"][1]
+
+# %% ../../nbs/engines/01_models.ipynb #0a2e18ed
+class Frozen(NamedTuple):
+    model: Any
+    tokenizer: Any
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling, advance: Advance) -> Groups:
+        from irds.engines.local import sample
+
+        return sample(self.model, self.tokenizer, requests, sampling, advance)
+
+    def close(self) -> None:
+        """The weights go with the last reference to them."""
+
+
+def _freeze(source: ModelSource, device: str | None, dtype: str) -> Frozen:
+    return Frozen(load_weights(source, *choose_device(device, dtype)), frozen_tokenizer(source))
+
+
+def weights_of(run: Run, source: ModelSource | None = None) -> Load:
+    return Load(_freeze, (source or run_model(run), run.settings.device, placement(run)[1]))
+
+
+def frozen_model(run: Run, source: ModelSource | None = None) -> Frozen:
+    """A model and its tokenizer, for inference in this process."""
+    frozen: Frozen = held(run, weights_of(run, source))
+    return frozen

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Prompting', 'encode_prompt']
 
-# %% ../../nbs/engines/02_prompts.ipynb #63416b58
+# %% ../../nbs/engines/02_prompts.ipynb #b9583abf
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.layouts import Turns
@@ -15,18 +15,25 @@ from ..pool import has_own_reward
 from ..runs.run import Run
 from ..runs.settings import Settings
 
-# %% ../../nbs/engines/02_prompts.ipynb #4d5e7429
+# %% ../../nbs/engines/02_prompts.ipynb #1ba00917
 @dataclass(frozen=True)
 class Prompting:
     system_prompt: str = ""
     instruction: str = ""
     prefill: str = ""
+    thinking: bool | None = field(default=None, repr=False)  # For a template with the switch, such as Qwen3's.
+
+    def __str__(self) -> str:
+        """Its part in a stage's key."""
+        return repr(self) + ("" if self.thinking is None else f" thinking={self.thinking}")
 
     @classmethod
     def of(cls, run: Run) -> "Prompting":
         settings = run.settings
         unsuitable = has_own_reward(run) and settings.instruction == Settings().instruction
-        return cls(settings.system_prompt, "" if unsuitable else settings.instruction, settings.prefill)
+        return cls(
+            settings.system_prompt, "" if unsuitable else settings.instruction, settings.prefill, settings.thinking
+        )
 
     def messages(self, turns: Turns) -> list[dict[str, str]]:
         if not turns[0][0]:
@@ -42,7 +49,9 @@ class Prompting:
         messages = self.messages(turns)
         if not tokenizer.chat_template:
             return "".join(f"{message['content']}\n" for message in messages) + self.prefill
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)) + self.prefill
+        switch = {} if self.thinking is None else {"enable_thinking": self.thinking}
+        opening = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switch)
+        return f"{opening}{self.prefill}"
 
     def reply_start(self, prompt: str) -> str:
         """The part of the reply that is in the prompt: any reasoning block that the template opens, and the prefill."""

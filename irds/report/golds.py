@@ -5,23 +5,20 @@
 # %% auto #0
 __all__ = ['MIN_ROLLOUTS', 'AGREEMENT', 'SURPRISE', 'commonest_answer', 'suspected_golds']
 
-# %% ../../nbs/report/02_golds.ipynb #b668fb3f
+# %% ../../nbs/report/02_golds.ipynb #a9075461
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..engines.bank import completions
-from ..engines.models import run_model
 from ..grading.answers import MAX_ANSWER_CHARS, stated_answers
 from ..grading.notation import standardise
 from ..motifs.prior import predicted_rates
 from ..pool import eligible, has_own_reward, run_pool
-from ..rollouts import run_counts, samples_per_problem, to_sample
+from ..rollouts import run_counts, stored_completions, to_sample
 from ..runs.run import Run
 
 # %% ../../nbs/report/02_golds.ipynb #534e3694
@@ -32,14 +29,14 @@ def commonest_answer(replies: Sequence[str]) -> tuple[str, float]:
     answer, times = tally.most_common(1)[0] if tally else ("", 0)
     return answer, times / len(replies)
 
-# %% ../../nbs/report/02_golds.ipynb #8f90e9b8
+# %% ../../nbs/report/02_golds.ipynb #ef993712
 MIN_ROLLOUTS, AGREEMENT, SURPRISE = 4, 0.75, 0.5
 
 
 def _agreements(run: Run, problems: list[int]) -> pd.DataFrame:
     replies = defaultdict(list)
     if problems and not has_own_reward(run):
-        with closing(completions(run, run_model(run), run_pool(run), problems, samples_per_problem(run))) as shards:
+        with stored_completions(run, problems) as shards:
             for shard in shards:
                 for problem, reply in zip(shard["problem"], shard["reply"], strict=True):
                     replies[problem].append(reply)

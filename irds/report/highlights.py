@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Pieces', 'highlight_stage', 'shaded_pieces', 'strongest_problems']
 
-# %% ../../nbs/report/00_highlights.ipynb #695ddbff
+# %% ../../nbs/report/00_highlights.ipynb #61c8603b
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..activations import Shard, activation_stage, own_tokens, pool_texts, text_positions
+from ..activations import Shard, activation_stage, corpus_source, own_tokens, pool_texts, text_positions
 from ..clustering import motif_stage, run_motifs
 from ..engines.models import frozen_model, load_tokenizer, run_model
 from ..pool import screening
@@ -34,7 +34,7 @@ def shaded_pieces(text: str, offsets: Sequence[tuple[int, int]], strengths: NDAr
         (text[start:end], int(shades[start])) for start, end in zip(starts, [*starts[1:], len(shades)], strict=False)
     ]
 
-# %% ../../nbs/report/00_highlights.ipynb #3595829d
+# %% ../../nbs/report/00_highlights.ipynb #77dd8d6a
 def _activations(run: Run, wanted: set[int]) -> Iterator[tuple[int, NDArray[np.float16]]]:
     missing = set(wanted)
 
@@ -44,7 +44,7 @@ def _activations(run: Run, wanted: set[int]) -> Iterator[tuple[int, NDArray[np.f
                 missing.remove(text)
                 yield text, rows
 
-    for shard in () if run.settings.sae_corpus else activation_stage(run):
+    for shard in () if corpus_source(run) else activation_stage(run):
         yield from within(shard)
     if rest := sorted(missing):
         model, tokenizer = frozen_model(run)

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['ASKING', 'naming_stage', 'naming_question', 'first_phrase']
 
-# %% ../../nbs/report/01_namer.ipynb #177e9613
+# %% ../../nbs/report/01_namer.ipynb #317dd2aa
 import re
 from typing import Any
 
 from ..clustering import run_motifs
-from ..engines.local import Request, Sampling, sample
+from ..engines.interface import Request, Sampling
+from ..engines.local import sample
 from ..engines.models import frozen_model, model_key, model_source
 from ..engines.prompts import Prompting, encode_prompt
 from .highlights import Pieces, highlight_stage

@@ -81,11 +81,11 @@ def _open_arm(run: Run, arm: str, names: Sequence[str]) -> list[Source]:
         raise IrdsError(f"the arm {arm!r} needs one checkpoint for each seed, and no two may be the same")
     return sources
 
-# %% ../../nbs/results/03_checkpoints.ipynb #f0aa84e6
+# %% ../../nbs/results/03_checkpoints.ipynb #3b69b350
 def _verdicts(run: Run, source: Source, benchmark: str) -> pd.DataFrame:
     problems, usable = benchmark_pools(run)[benchmark]
     if isinstance(source, ModelSource):
-        verdicts = grade_rollouts(run, source, problems, usable, run.settings.eval_samples)
+        verdicts = grade_rollouts(run, source, problems, dict.fromkeys(usable, run.settings.eval_samples))
         run.note(f"{source.location} on {Path(benchmark).name}: {describe_rollouts(verdicts)}")
         return verdicts
     lines, start = source[source["benchmark"] == benchmark], Prompting.of(run).reply_start

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CONTROLS', 'preflight', 'check_outputs', 'open_run', 'Selection', 'control_path', 'select', 'check']
 
-# %% ../../nbs/runs/07_api.ipynb #038abd91
+# %% ../../nbs/runs/07_api.ipynb #dce8b07b
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,17 +20,18 @@ from ..audit import headline, motif_table, pick_table, write_audit
 from ..baselines import control_picks
 from ..data.check import Findings, check_pool, estimate_tokens
 from ..data.tables import Table, render_rows
-from ..engines.models import load_tokenizer, model_source, run_model
+from ..engines.models import load_tokenizer, model_source, release_model, run_model
 from ..grading.rewards import run_reward
 from ..pool import eligible, excluded_pools, has_own_reward, run_pool
+from ..refresh import Refresher, refresh_during
 from ..rollouts import count_inputs
 from .messages import IrdsError
 from .run import Run
 from .settings import load_settings
 from .store import write_atomically
-from ..selection import selection_stage
+from ..selection import run_design, selection_stage
 
-# %% ../../nbs/runs/07_api.ipynb #e2ff39ff
+# %% ../../nbs/runs/07_api.ipynb #fa3ffd25
 def preflight(run: Run) -> None:
     run_reward(run)
     selection_stage.key(run)
@@ -46,6 +47,7 @@ def check_outputs(run: Run, outputs: Sequence[Path], other_inputs: Sequence[str]
         settings.history,
         settings.method,
         settings.rollout_logs,
+        settings.sae,
         settings.sae_corpus,
         settings.model,
         settings.reward,
@@ -82,7 +84,7 @@ def open_run(name: str, pool: Any, profile: str | None, settings: dict[str, Any]
         values = values.model_copy(update={"pool": None})
     return Run(values, name, pool=None if is_name else pool, reward=reward, method=method)
 
-# %% ../../nbs/runs/07_api.ipynb #9eb4e602
+# %% ../../nbs/runs/07_api.ipynb #6cb63deb
 @dataclass(repr=False)
 class Selection:
     """The result of `select`."""
@@ -94,6 +96,21 @@ class Selection:
     summary: dict[str, str]
     folder: Path
     controls: dict[str, Any]  # With `controls=True`, the `random` and `band` subsets of the same size.
+
+    run: Run
+
+    def refresh_during(self, trainer: Any, reward: int = 0) -> None:
+        """Make a TRL `GRPOTrainer` start on this subset, and select again from its own rollouts as it trains.
+
+        Give the trainer the whole pool, in the same order. `reward` is the verifier's place among its rewards.
+        """
+        problems = run_pool(self.run)
+        if self.run.settings.method not in ("irds", "paper"):
+            raise IrdsError(f"refresh selects with irds or paper, and this subset is from {self.run.settings.method}")
+        if (rows := len(trainer.train_dataset)) != len(problems.table):
+            raise IrdsError(f"refresh needs the trainer to hold all {len(problems.table):,} rows, and it has {rows:,}")
+        refresher = Refresher(run_design(self.run), problems.rows[eligible(self.run)], len(self))
+        refresh_during(trainer, refresher, self.indices, reward)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -125,7 +142,7 @@ CONTROLS = ("random", "band")
 def control_path(out: Path, method: str) -> Path:
     return out.with_name(f"{out.stem}.{method}{out.suffix}")
 
-# %% ../../nbs/runs/07_api.ipynb #ae3e92de
+# %% ../../nbs/runs/07_api.ipynb #08da9f08
 def select(
     pool: Any,
     budget: int | str | None = None,
@@ -156,6 +173,7 @@ def select(
             count_inputs(run)
     others = {name: run_pool(run).rows[eligible(run)[control_picks(run, name)]].tolist() for name in names}
     write_audit(run)
+    release_model(run)  # The result keeps the run, and a trainer may want the GPU next.
     rows = pick_table(run)["row"].tolist()
     if out:
         for path, chosen in {out: rows, **{control_path(out, name): others[name] for name in names}}.items():
@@ -163,7 +181,9 @@ def select(
     if report:
         write_atomically(report, (run.folder / "report.html").read_bytes())
     subsets = {name: _subset(run, chosen) for name, chosen in others.items()}
-    return Selection(_subset(run, rows), rows, pick_table(run), motif_table(run), headline(run), run.folder, subsets)
+    return Selection(
+        _subset(run, rows), rows, pick_table(run), motif_table(run), headline(run), run.folder, subsets, run
+    )
 
 # %% ../../nbs/runs/07_api.ipynb #439182cd
 def check(

@@ -132,7 +132,7 @@ def evaluate(
     settings["on"] = [*settings.get("on", []), *settings.pop("more", [])]
     print(checkpoints.evaluate(checkpoints.parse_arms(settings.pop("arm")), **settings))
 
-# %% ../../nbs/runs/09_cli.ipynb #ad37e2af
+# %% ../../nbs/runs/09_cli.ipynb #1bb513b7
 @app.command()
 def select(
     pool: PoolArgument,
@@ -152,8 +152,12 @@ def select(
     failures: Annotated[Text, _option("A column of failure counts.", "COL")] = None,
     pass_rate: Annotated[Text, _option("A column of pass rates from 0 to 1.", "COL")] = None,
     rollouts: Annotated[
-        Text, _option("How many samples the counts came from, or how many to draw (8).", "G|COL")
+        Text, _option("How many samples the counts came from, or the mean to draw (4; uniform, 8).", "G|COL")
     ] = None,
+    allocation: Annotated[
+        Text, _option("adaptive spends rollouts where they can change the picks.", "adaptive|uniform")
+    ] = None,
+    server: Annotated[Text, _option("Sample from this OpenAI-compatible server.", "URL")] = None,
     rollout_logs: Annotated[Text, _option("verl dumps or TRL completion logs to count from.", "PATH")] = None,
     log_steps: Annotated[Text, _option("The logged steps to use, both ends included (all).", "FIRST:LAST")] = None,
     log_reward: Annotated[Text, _option("The logs' reward field.", "COL")] = None,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stage_notebooks', 'is_stored', 'check_run', 'execute_notebooks', 'run_profile', 'summarise_run']
 
-# %% ../../nbs/runs/08_driver.ipynb #c69d651e
+# %% ../../nbs/runs/08_driver.ipynb #9264bb9e
 import json
 import logging
 import os
@@ -20,7 +20,7 @@ from ..engines.models import run_model
 from ..evaluation import benchmark_pools, evaluation_stage
 from ..reflection.learning.loop import check_loop
 from ..reflection.profile import run_logs
-from ..rollouts import count_inputs
+from ..rollouts import count_inputs, is_adaptive
 from .api import preflight
 from .messages import IrdsError, say
 from .run import Run, Stage
@@ -28,7 +28,7 @@ from .settings import load_settings, shipped
 from ..selection import selection_stage
 from ..training import training_stage
 
-# %% ../../nbs/runs/08_driver.ipynb #f74289ee
+# %% ../../nbs/runs/08_driver.ipynb #798e8ad2
 def stage_notebooks(run: Run) -> list[str]:
     """The notebooks that this run needs. With no benchmark to evaluate on, it ends at the subset and its report."""
     if run.settings.environment and not run.settings.logs:
@@ -36,10 +36,13 @@ def stage_notebooks(run: Run) -> list[str]:
     if run.settings.logs:
         return ["reflection/10_profile", "reflection/15_curation", "reflection/16_report"]
     needs = selector(run).inputs(run)
+    allocates = bool(needs.get("rollouts")) and is_adaptive(run)
     wanted = {
         "00_pool": True,
+        # Adaptive allocation reads the motifs, so then its turn comes after theirs.
+        **({} if allocates else {"02_rollouts": False}),
+        **dict.fromkeys(("03_activations", "04_sae", "05_clustering"), "motifs" in needs or allocates),
         "02_rollouts": "rollouts" in needs,
-        **dict.fromkeys(("03_activations", "04_sae", "05_clustering"), "motifs" in needs),
         "07_gradients": needs.get("gradients"),
         "08_selection": True,
         "10_audit": True,

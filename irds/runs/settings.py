@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 import irds
 from .messages import IrdsError, first_line, suggest
 
-# %% ../../nbs/runs/02_settings.ipynb #deeb4777
+# %% ../../nbs/runs/02_settings.ipynb #da5b03c5
 class Settings(BaseModel):
     """The settings of one run. docs/settings.md explains each."""
 
@@ -55,9 +55,22 @@ class Settings(BaseModel):
     top_p: float = Field(default=1.0, gt=0, le=1)
     reward: str | None = None
     reward_threshold: float | None = None
+    thinking: bool | None = None
+    allocation: Literal["adaptive", "uniform"] | None = None
+
+    # Where the work runs
+    engine: Literal["transformers", "vllm"] | None = None
+    tensor_parallel: int | None = Field(default=None, ge=1)
+    server: str | None = None
+    server_model: str | None = None
+    server_concurrency: int = Field(default=64, ge=1, le=1024)
+    ray_address: str | None = None
+    train_processes: int | None = Field(default=None, ge=1)
 
     # Motifs
+    sae: str | None = None
     sae_corpus: str | None = None
+    sae_corpus_rows: int = Field(default=200_000, ge=1)
     problem_tokens: int = Field(default=128, ge=1)
     activation_gb: float = Field(default=2.0, gt=0)
     sae_width: int = Field(default=4096, ge=8)
@@ -178,6 +191,16 @@ class Settings(BaseModel):
             raise ValueError("give a whole number of rollouts, 1 or more, or a column's name")
         return int(value)
 
+    @field_validator("server")
+    @classmethod
+    def _plain_address(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        # Settings are stored with each run, so an address may hold no password or token.
+        if not (found := re.fullmatch(r"(https?://[^/@?#\s]+)(/[^@?#\s]*)?", value)):
+            raise ValueError("give an address such as http://localhost:8000/v1, and put any key in OPENAI_API_KEY")
+        return found[1] + ((found[2] or "").rstrip("/") or "/v1")
+
     @field_validator("log_steps")
     @classmethod
     def _step_range(cls, value: str | None) -> str | None:
@@ -202,7 +225,7 @@ class Settings(BaseModel):
         """The named settings, as they go into a stage's key."""
         return {name: getattr(self, name) for name in names}
 
-# %% ../../nbs/runs/02_settings.ipynb #1a9d6478
+# %% ../../nbs/runs/02_settings.ipynb #4f6e8ec6
 def validate(values: Mapping[str, Any], where: str = "") -> Settings:
     """Settings from raw values, or one line that names the key at fault."""
     for name in values:
@@ -212,7 +235,8 @@ def validate(values: Mapping[str, Any], where: str = "") -> Settings:
         return Settings(**values)
     except ValidationError as error:
         fault = error.errors()[0]
-        setting = f"setting {fault['loc'][0]}={fault['input']!r}: " if fault["loc"] else ""
+        shown = "" if fault["loc"] == ("server",) else f"={fault['input']!r}"  # It may hold a password.
+        setting = f"setting {fault['loc'][0]}{shown}: " if fault["loc"] else ""
         raise IrdsError(f"{where}{setting}{fault['msg'].removeprefix('Value error, ')}") from None
 
 # %% ../../nbs/runs/02_settings.ipynb #f1e751a8

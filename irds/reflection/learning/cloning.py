@@ -105,7 +105,7 @@ def renamed_copies(attempts: Sequence[Attempt], count: int, seed: int) -> list[A
         copies.append(replace(attempt, messages=messages))
     return copies
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #e646f5fa
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #63aca21b
 ANCHOR_WORDS = (
     'DIAG(step=earlier, type=wrong_action, cause="a", fix="b")\nOBS(current_step=1, state=stuck)\n'
     "type=param_error type=extra_action type=missing_step type=wrong_query type=other\nDO: a\nAVOID: b"
@@ -120,8 +120,9 @@ def trainable(run: Run, source: ModelSource) -> tuple[Any, Any]:
 
 
 def _clone_recipe(run: Run) -> Recipe:
-    scratch = {"learning_rate": SCRATCH_RATE * 64 / run.settings.clone_width, "lora_rank": 0}
-    return Recipe(**vars(Recipe.of(run)) | ({} if run.settings.model else scratch))
+    if run.settings.model:
+        return Recipe.of(run)
+    return replace(Recipe.of(run), learning_rate=SCRATCH_RATE * 64 / run.settings.clone_width, lora_rank=0)
 
 
 def _clone(run: Run, entry: Entry) -> dict[str, Any]:
@@ -146,7 +147,7 @@ def _clone(run: Run, entry: Entry) -> dict[str, Any]:
     store_model(entry, model, tokenizer)
     return {"tokens": sum(len(each.input_ids) for each in stream), "loss": losses[-1]}
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #126fa727
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #66efcb9d
 def _clone_inputs(run: Run) -> dict[str, Any]:
     start = model_key(run) if run.settings.model else run.settings.clone_width
     size = run.settings.only("clone_tokens")
@@ -164,7 +165,7 @@ def first_policy(run: Run) -> ModelSource:
 
 
 def policy_of(run: Run, model: Any, tokenizer: Any, plain: bool = False) -> Any:
-    from irds.engines.local import Sampling
+    from irds.engines.interface import Sampling
     from irds.reflection.worlds.policy import ModelPolicy
 
     sampling = Sampling(run.settings.max_new_tokens or 256, run.settings.temperature, run.settings.top_p)

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['Rollouts', 'verified_success', 'turn_trainer', 'reinforce']
 
-# %% ../../../nbs/reflection/learning/06_grpo.ipynb #93929e13
-import os
+# %% ../../../nbs/reflection/learning/06_grpo.ipynb #1ccc2577
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .credit import turn_advantages
-from .sft import run_trainer
 from ..worlds.interface import Attempt, Environment, play, seed_of
 from ...runs.run import Run
-from ...training import grpo_settings
+from ...trainers.grpo import grpo_settings
+from ...trainers.running import run_trainer
 
 if TYPE_CHECKING:
     from irds.reflection.worlds.policy import ModelPolicy
@@ -68,13 +67,11 @@ class Rollouts:
 def verified_success(won: list[bool], **others: Any) -> list[float]:
     return [float(each) for each in won]
 
-# %% ../../../nbs/reflection/learning/06_grpo.ipynb #f1ade36a
+# %% ../../../nbs/reflection/learning/06_grpo.ipynb #28beaab9
 def turn_trainer() -> Any:
     """TRL's `GRPOTrainer`, with a `Rollouts` as its `rollout_func`. It is made late, as TRL is slow to import."""
     import torch
     from trl.trainer.grpo_trainer import GRPOTrainer
-
-    os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # For `rollout_func`; the version of TRL is pinned.
 
     class TurnTrainer(GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:

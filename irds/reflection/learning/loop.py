@@ -6,7 +6,7 @@
 __all__ = ['PLAYING', 'LEARNING', 'CURATING', 'REINFORCING', 'ARMS', 'round_stage', 'tasks_to_test', 'arm_stage',
            'equal_token_results', 'check_loop', 'run_loop', 'loop_tables', 'draw_loop']
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #060c4152
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #20df3127
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +30,7 @@ from ...runs.messages import IrdsError, say
 from ...runs.run import Run, Stage
 from ...runs.store import Entry, digest, json_bytes
 from ...runs.style import BLUE, GREEN, GREY, ORANGE, panels, save_figure
-from ...training import grpo_settings
+from ...trainers.grpo import grpo_settings
 
 # %% ../../../nbs/reflection/learning/10_loop.ipynb #5e4a5c4b
 PLAYING = ("max_new_tokens", "temperature", "top_p", "admissible_only", "seed")
@@ -97,7 +97,7 @@ def arm_stage(
 
     return Stage(name, 1, inputs, build, lambda entry: [Attempt(**fields) for fields in entry.json("attempts.json")])
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #e9c5bb16
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #0c3308f1
 def equal_token_results(run: Run, source: ModelSource, number: int, split: str) -> list[dict[str, Any]]:
     name, tasks = f"test-{number}-{split}", tasks_to_test(run, split)
     played = {"policy": arm_stage(source, f"{name}-policy", "repeated", split, 1)(run)}
@@ -105,8 +105,8 @@ def equal_token_results(run: Run, source: ModelSource, number: int, split: str) 
         played[arm] = arm_stage(source, f"{name}-{arm}", arm, split, run.settings.arm_tries)(run)
     dearest = max(sum(each.generated_tokens for each in attempts) for attempts in played.values()) / len(tasks)
     plain = arm_stage(source, f"{name}-plain", "plain", split, 1, dearest)(run)
-    for arm, attempts in {**played, "plain": plain}.items():
-        run.write(f"logs/{name}-{arm}.jsonl", json_lines(attempt.record() for attempt in attempts))
+    for label, attempts in {**played, "plain": plain}.items():
+        run.write(f"logs/{name}-{label}.jsonl", json_lines(attempt.record() for attempt in attempts))
     strict = Run(run.settings.model_copy(update={"baseline_charge": "spent", "baseline_vote": False}))
     strict.note = run.note  # type: ignore[method-assign]
     logs = {arm: [attempt.trajectory() for attempt in attempts] for arm, attempts in played.items()}

@@ -6,7 +6,7 @@
 __all__ = ['SMALL_TEMPLATE', 'PIECE', 'word_tokenizer', 'blank_model', 'Stream', 'render', 'between_replies', 'command_guide',
            'ModelPolicy']
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #9e2d7392
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #4e617a8f
 import re
 import string
 from collections.abc import Callable, Sequence
@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engines.local import Request, Sampling, sample, stop_tokens
+from ...engines.interface import Request, Sampling
+from ...engines.local import sample, stop_tokens
 from ...engines.prompts import encode_prompt
 from ..trajectories import Message
 from .interface import ACTION, Attempt, Turn, seed_of
@@ -103,7 +104,7 @@ def command_guide(tokenizer: Any, commands: Sequence[list[int]], is_acting: bool
 
     return guide
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #ff957375
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #d004a2fb
 @dataclass
 class ModelPolicy:
     model: Any
@@ -134,7 +135,7 @@ class ModelPolicy:
             stream.add(encode_prompt(render(self.tokenizer, attempt.messages), self.tokenizer))
             stream.add(self._ids("" if attempt.actions else attempt.notes))
         stream.add(self._ids(ACTION * self.plain))
-        return stream  # type: ignore[no-any-return]
+        return stream
 
     def _request(self, turn: Turn) -> Request:
         attempt, game = turn
