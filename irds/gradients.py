@@ -6,7 +6,7 @@
 __all__ = ['gradient_stage', 'Example', 'random_signs', 'reply_pieces', 'projected_gradients', 'gradient_block', 'prompt_ids',
            'gold_example', 'sketch']
 
-# %% ../nbs/07_gradients.ipynb #8db8ba53
+# %% ../nbs/07_gradients.ipynb #0e076af4
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .activations import length_batches
 from .clustering import residual, unit_rows
+from .core.hidden import length_batches
 from .data.layouts import Turns
 from .engines.models import Frozen, frozen_tokenizer, model_key, run_model, weights_of
 from .engines.prompts import Prompting, encode_prompt

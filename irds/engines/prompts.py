@@ -15,7 +15,7 @@ from ..pool import has_own_reward
 from ..runs.run import Run
 from ..runs.settings import Settings
 
-# %% ../../nbs/engines/02_prompts.ipynb #1ba00917
+# %% ../../nbs/engines/02_prompts.ipynb #df1268b3
 @dataclass(frozen=True)
 class Prompting:
     system_prompt: str = ""
@@ -49,9 +49,12 @@ class Prompting:
         messages = self.messages(turns)
         if not tokenizer.chat_template:
             return "".join(f"{message['content']}\n" for message in messages) + self.prefill
+        return self.template(messages, tokenizer) + self.prefill
+
+    def template(self, messages: list[Any], tokenizer: Any) -> str:
+        """A conversation in the model's chat template, up to where the reply starts."""
         switch = {} if self.thinking is None else {"enable_thinking": self.thinking}
-        opening = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switch)
-        return f"{opening}{self.prefill}"
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switch))
 
     def reply_start(self, prompt: str) -> str:
         """The part of the reply that is in the prompt: any reasoning block that the template opens, and the prefill."""

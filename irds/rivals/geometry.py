@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..baselines import Picks, Selector, top_scores
+from ..baselines import Selector, top_scores
+from ..core.greedy import Picks
 from ..data.signal import Counts
 from .coordinates import coordinate_inputs, coordinates
 from ..rollouts import count_inputs, run_counts

@@ -15,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 
 from ..activations import own_tokens
-from ..baselines import Picks, Selector, top_scores
+from ..baselines import Selector, top_scores
+from ..core.greedy import Picks
 from ..engines.models import frozen_model, model_key
 from ..engines.prompts import Prompting
 from ..gradients import Example, gold_example, prompt_ids, reply_pieces

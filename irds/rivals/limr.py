@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..baselines import Picks, Selector, top_scores
+from ..baselines import Selector, top_scores
+from ..core.greedy import Picks
 from ..data.histories import aligned, read_history, visits
 from ..pool import eligible, run_pool
 from ..runs.run import Run, Stage, per_run

@@ -52,13 +52,20 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if name != "overrides" and value not in (None, [])}
     return {**parse_overrides(flags["overrides"]), **given}
 
-# %% ../../nbs/runs/09_cli.ipynb #439be51d
+# %% ../../nbs/runs/09_cli.ipynb #546e82a0
 @app.command()
 def run(
     profile: Annotated[str, typer.Argument(help="A section of settings.ini, such as demo.")],
     overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, _option("Only check the settings, list what is stored, and estimate the cost.", "", "--dry-run")
+    ] = False,
 ) -> None:
     """Execute a profile's stage notebooks."""
+    if dry_run:
+        from irds.runs.plan import plan_profile
+
+        return print(plan_profile(profile, parse_overrides(overrides)))
     from irds.runs.driver import run_profile, summarise_run
 
     print(summarise_run(run_profile(profile, parse_overrides(overrides))))

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 import irds
 from .messages import IrdsError, first_line, suggest
 
-# %% ../../nbs/runs/02_settings.ipynb #da5b03c5
+# %% ../../nbs/runs/02_settings.ipynb #151ba35f
 class Settings(BaseModel):
     """The settings of one run. docs/settings.md explains each."""
 
@@ -104,8 +104,8 @@ class Settings(BaseModel):
     group_size: int = Field(default=8, ge=2)
     micro_batch: int = Field(default=8, ge=1)
     lora_rank: int = Field(default=0, ge=0)
-    refresh_every: int | None = Field(default=None, ge=1)
-    refresh_discount: float = Field(default=0.5, gt=0, le=1)
+    refresh_every: int = Field(default=1, ge=1)
+    refresh_discount: float = Field(default=0.85, gt=0, le=1)
     kl_beta: float = Field(default=0.0, ge=0)
     benchmarks: tuple[str, ...] = ()
     eval_samples: int = Field(default=16, ge=1)
@@ -239,15 +239,17 @@ def validate(values: Mapping[str, Any], where: str = "") -> Settings:
         setting = f"setting {fault['loc'][0]}{shown}: " if fault["loc"] else ""
         raise IrdsError(f"{where}{setting}{fault['msg'].removeprefix('Value error, ')}") from None
 
-# %% ../../nbs/runs/02_settings.ipynb #f1e751a8
+# %% ../../nbs/runs/02_settings.ipynb #4ff9535f
 def shipped(name: str) -> Path:
     """A file or folder that sits inside the installed package, and beside it in a checkout."""
     package = Path(irds.__file__).parent
     return package / name if (package / name).exists() else package.parent / name
 
 
-def read_profile(profile: str) -> dict[str, Any]:
-    """The values of one profile, checked."""
+def read_profile(profile: str, children: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The values of one profile, checked. It starts from those of the profile that it `extends`."""
+    if profile in children:
+        raise IrdsError(f"settings.ini: the profile {profile!r} extends itself")
     known: list[str] = []
     for path in (Path("settings.ini"), shipped("settings.ini")):
         parser = configparser.ConfigParser(interpolation=None)
@@ -258,6 +260,8 @@ def read_profile(profile: str) -> dict[str, Any]:
         except (configparser.Error, ValueError) as error:
             raise IrdsError(f"{path}: {first_line(error)}") from None
         if section is not None:
+            if parent := values.pop("extends", None):
+                values = read_profile(parent, (*children, profile)) | values
             validate(values, where=f"{path} [{profile}]: ")
             return values
         known += parser.sections()

@@ -147,7 +147,7 @@ def _clone(run: Run, entry: Entry) -> dict[str, Any]:
     store_model(entry, model, tokenizer)
     return {"tokens": sum(len(each.input_ids) for each in stream), "loss": losses[-1]}
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #66efcb9d
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #70966f4e
 def _clone_inputs(run: Run) -> dict[str, Any]:
     start = model_key(run) if run.settings.model else run.settings.clone_width
     size = run.settings.only("clone_tokens")
@@ -169,4 +169,4 @@ def policy_of(run: Run, model: Any, tokenizer: Any, plain: bool = False) -> Any:
     from irds.reflection.worlds.policy import ModelPolicy
 
     sampling = Sampling(run.settings.max_new_tokens or 256, run.settings.temperature, run.settings.top_p)
-    return ModelPolicy(model, tokenizer, sampling, plain, run.settings.admissible_only)
+    return ModelPolicy(model, tokenizer, sampling, plain, run.settings.admissible_only, run.settings.thinking)

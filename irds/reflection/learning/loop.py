@@ -32,8 +32,8 @@ from ...runs.store import Entry, digest, json_bytes
 from ...runs.style import BLUE, GREEN, GREY, ORANGE, panels, save_figure
 from ...trainers.grpo import grpo_settings
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #5e4a5c4b
-PLAYING = ("max_new_tokens", "temperature", "top_p", "admissible_only", "seed")
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #b27336f1
+PLAYING = ("max_new_tokens", "temperature", "top_p", "admissible_only", "thinking", "seed")
 LEARNING = ("round_tasks", "group_size", "round_repairs", "sft_epochs", "sft_tokens", "corrective_weight")
 CURATING = ("failure_types", "token_budget", "insert_anchors")
 REINFORCING = ("round_grpo_steps", "turn_credit", "credit_points")

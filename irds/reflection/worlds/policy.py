@@ -6,7 +6,7 @@
 __all__ = ['SMALL_TEMPLATE', 'PIECE', 'word_tokenizer', 'blank_model', 'Stream', 'render', 'between_replies', 'command_guide',
            'ModelPolicy']
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #4e617a8f
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #14700e7c
 import re
 import string
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...engines.interface import Request, Sampling
 from ...engines.local import sample, stop_tokens
-from ...engines.prompts import encode_prompt
+from ...engines.prompts import Prompting, encode_prompt
 from ..trajectories import Message
 from .interface import ACTION, Attempt, Turn, seed_of
 from ...runs.messages import IrdsError
@@ -62,7 +62,7 @@ def blank_model(texts: Sequence[str], width: int = 64, seed: int = 0) -> tuple[A
         torch.manual_seed(seed)
         return LlamaForCausalLM(LlamaConfig.from_dict({**config, "max_position_embeddings": 4096})).eval(), tokenizer
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #d5f33443
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #c6ee9bd1
 @dataclass
 class Stream:
     """An attempt's tokens, and for each the turn that drew it, or -1 if it was given."""
@@ -75,17 +75,17 @@ class Stream:
         self.turns += [turn] * len(ids)
 
 
-def render(tokenizer: Any, messages: Sequence[Message]) -> str:
+def render(tokenizer: Any, messages: Sequence[Message], thinking: bool | None = None) -> str:
     """A conversation as text, up to where the next reply starts."""
     if not tokenizer.chat_template:
         raise IrdsError("a model that plays needs a chat template, and this one has none")
-    return str(tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+    return Prompting(thinking=thinking).template(list(messages), tokenizer)
 
 
-def between_replies(tokenizer: Any, observation: str) -> str:
+def between_replies(tokenizer: Any, observation: str, thinking: bool | None = None) -> str:
     roles, texts = ("user", "assistant", "user"), ("-", "\x00reply\x00", observation)
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
-    return render(tokenizer, messages).partition(texts[1])[2]
+    return render(tokenizer, messages, thinking).partition(texts[1])[2]
 
 # %% ../../../nbs/reflection/worlds/04_policy.ipynb #a6452740
 def command_guide(tokenizer: Any, commands: Sequence[list[int]], is_acting: bool) -> Callable[[Any, Tensor], None]:
@@ -104,7 +104,7 @@ def command_guide(tokenizer: Any, commands: Sequence[list[int]], is_acting: bool
 
     return guide
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #d004a2fb
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #3b12e15b
 @dataclass
 class ModelPolicy:
     model: Any
@@ -112,6 +112,7 @@ class ModelPolicy:
     sampling: Sampling
     plain: bool = False
     admissible_only: bool = False
+    thinking: bool | None = None
     _encoded: dict[str, list[int]] = field(default_factory=dict, repr=False)
 
     def _ids(self, text: str) -> list[int]:
@@ -128,11 +129,11 @@ class ModelPolicy:
     def _stream(self, attempt: Attempt) -> Stream:
         """The attempt's tokens, brought up to where it is to write."""
         if stream := attempt.memory.get("stream"):
-            given = self._ids(between_replies(self.tokenizer, attempt.messages[-1]["content"]))
+            given = self._ids(between_replies(self.tokenizer, attempt.messages[-1]["content"], self.thinking))
             stream.add(given[given[:1] == stream.ids[-1:] :])  # It has usually drawn the end token itself.
         else:
             stream = attempt.memory["stream"] = Stream()
-            stream.add(encode_prompt(render(self.tokenizer, attempt.messages), self.tokenizer))
+            stream.add(encode_prompt(render(self.tokenizer, attempt.messages, self.thinking), self.tokenizer))
             stream.add(self._ids("" if attempt.actions else attempt.notes))
         stream.add(self._ids(ACTION * self.plain))
         return stream
@@ -169,7 +170,9 @@ class ModelPolicy:
         requests = []
         for attempt, question in zip(attempts, questions, strict=True):
             *earlier, last = attempt.messages
-            prompt = render(self.tokenizer, [*earlier, {**last, "content": f"{last['content']}\n{question}"}])
+            prompt = render(
+                self.tokenizer, [*earlier, {**last, "content": f"{last['content']}\n{question}"}], self.thinking
+            )
             ids = encode_prompt(prompt, self.tokenizer) + self._ids(start)
             requests.append(Request(self._fitted(ids), [seed_of(attempt.seed, question)]))
         return [text.removeprefix(start) for text, _ in self._draw(attempts, requests, start)]
