@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test jupyter export lint sync notebooks pytest lock
+.PHONY: demo test test-gpu jupyter docs export lint sync notebooks pytest lock
 
 demo: .venv/installed
 	irds run demo
@@ -34,7 +34,11 @@ notebooks: .venv/installed
 	OMP_NUM_THREADS=1 nbdev-test --n-workers 2
 
 pytest: .venv/installed
-	pytest
+	OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile
+
+# Builds nothing, so that it runs in whichever environment has CUDA. Most of it needs only torch, transformers and pytest.
+test-gpu:
+	$(PYTHON) -m pytest tests/test_devices.py -k cuda
 
 .venv/installed: requirements.lock pyproject.toml
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv

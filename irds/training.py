@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_stage', 'Trained', 'process_count', 'train_as_process', 'write_history']
 
-# %% ../nbs/11_training.ipynb #7d0d71eb
+# %% ../nbs/11_training.ipynb #b2a53f18
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ from .engines.prompts import Prompting, encode_prompt
 from .engines.vllm import quiet_vllm
 from .grading.rewards import reward_source
 from .pool import eligible, has_own_reward, run_pool
-from .refresh import Refresher, refresh_during
+from .refresh import KEPT_WHEN_TRIED, Refresher, refresh_during
 from .runs.messages import IrdsError
 from .runs.run import Run, Stage
 from .runs.settings import Settings
@@ -146,16 +146,16 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
     wasted = round(Trained(entry.folder, groups).curve["wasted"].mean(), 4)
     return {"tokens": int(groups["tokens"].sum()), "ungraded": ungraded, "wasted_groups": wasted}
 
-# %% ../nbs/11_training.ipynb #aa1ed86a
+# %% ../nbs/11_training.ipynb #baabb9db
 def _inputs(run: Run) -> dict[str, Any]:
     # Keyed by what was picked and not by how, so two selectors that agree share one training run.
     problems, picks = run_pool(run), selection_stage(run)["problem"].tolist()
     is_refreshed = run.settings.method == "refresh"
     reachable = [*picks, *eligible(run).tolist()] if is_refreshed else picks
     records = problems.table.records(problems.rows[reachable].tolist()) if has_own_reward(run) else None
-    refreshing = {"design": selection_stage.key(run), **run.settings.only("refresh_every", "refresh_discount")}
+    discounts = {"tried": KEPT_WHEN_TRIED, **run.settings.only("refresh_every", "refresh_discount")}
     return {
-        **(refreshing if is_refreshed else {}),
+        **({"design": selection_stage.key(run), **discounts} if is_refreshed else {}),
         "model": model_key(run),
         "picks": digest([records, [(index, problems.turns[index], problems.gold(index)) for index in reachable]]),
         "prompting": Prompting.of(run),

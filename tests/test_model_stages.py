@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 import irds
 from irds import activations, training
 from irds.engines import bank
-from irds.engines.local import Request, Sampling, sample
+from irds.engines.interface import Request, Sampling
+from irds.engines.local import sample
+from irds.engines.models import frozen_model
 from irds.evaluation import evaluate
 from irds.motifs.codes import code_stage
 from irds.pool import run_pool
@@ -32,7 +34,7 @@ def manifest(selection):
     return json.loads((selection.folder / "manifest.json").read_text())
 
 
-@pytest.fixture(params=["llama", "qwen3", "gpt2"])
+@pytest.fixture(params=["llama", "qwen3", "gpt2", "mistral"])
 def random_model(request):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -43,14 +45,18 @@ def random_model(request):
         initializer_range=0.3,
         eos_token_id=0,
         bos_token_id=0,
+        **({"sliding_window": 4} if request.param == "mistral" else {}),
         **sizes,
     )
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def test_batched_sampler_draws_what_a_plain_loop_draws(random_model, toy_folder):
+@pytest.mark.parametrize("opening", [[], [3, 4, 5]])
+def test_batched_sampler_draws_what_a_plain_loop_draws(random_model, toy_folder, opening, monkeypatch):
+    monkeypatch.setattr("irds.engines.cache.SPARE", 3)
     tokenizer, random = transformers.AutoTokenizer.from_pretrained(toy_folder), np.random.default_rng(0)
-    requests = [Request(random.integers(1, 12, size=size).tolist(), range(size, size + 4)) for size in (7, 1, 3, 12)]
+    prompts = [opening + random.integers(1, 12, size=size).tolist() for size in (7, 1, 3, 12)]
+    requests = [Request(prompt, range(len(prompt), len(prompt) + 6)) for prompt in prompts]
     groups = sample(random_model, tokenizer, requests, Sampling(10, temperature=1.5))
     for request, group in zip(requests, groups, strict=True):
         for seed, completion in zip(request.seeds, group, strict=True):
@@ -76,7 +82,7 @@ def test_problems_outside_the_saes_corpus_are_coded_too(toy, changes):
     run = open_run(toy, dtype="float32", **changes)
     codes, texts = code_stage(run), activations.pool_texts(run)
     assert run.manifest["stages"]["activations"]["texts"] < len(texts) == codes.mass.shape[0]
-    model, tokenizer = activations.frozen_model(run)
+    model, tokenizer = frozen_model(run)
     for index in (0, len(texts) - 1):
         tokens = activations.last_layer(model, activations.own_tokens(tokenizer, [texts[index]], 128))
         assert np.allclose(codes.mass[[index]].toarray()[0], sae_stage(run).encode(tokens).mean(0), atol=0.02)

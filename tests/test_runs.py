@@ -20,10 +20,10 @@ pytestmark = pytest.mark.usefixtures("workdir")
 # A real run in its own process. It logs each piece of long work, and is killed as it starts the given piece.
 CHILD = """
 import json, os, signal, sys
-import irds, irds.activations, irds.engines.bank, irds.sae
+import irds, irds.activations, irds.core.autoencoder, irds.engines.local
 
 settings, victim, ordinal = json.loads(sys.argv[1])
-irds.activations.SHARD_TOKENS, irds.sae.CHECKPOINT_STEPS = 256, 10
+irds.activations.SHARD_TOKENS, irds.core.autoencoder.CHECKPOINT_STEPS = 256, 10
 calls = {}
 
 def watch(stage, module, name):
@@ -36,9 +36,9 @@ def watch(stage, module, name):
         return real(*arguments)
     setattr(module, name, watched)
 
-watch("rollouts", irds.engines.bank, "_draw")
+watch("rollouts", irds.engines.local, "sample")
 watch("activations", irds.activations, "last_layer")
-watch("sae", irds.sae, "_update")
+watch("sae", irds.core.autoencoder, "_update")
 irds.select("toy:train:240", **settings)
 """
 
@@ -63,7 +63,9 @@ def test_killed_runs_resume_and_two_runs_share_a_store(toy, workdir):
     broken += child(settings)
     assert broken - unbroken == {"rollouts": 1, "activations": 1, "sae": 5}
     assert len({(workdir / f"{name}.jsonl").read_bytes() for name in ("first", "second", "resumed")}) == 1
-    weights = [next(store.glob("store/sae/*/sae.safetensors")) for store in (toy["runs_dir"], workdir / "shared")]
+    weights = [
+        next(store.glob("store/sae/*/sae_weights.safetensors")) for store in (toy["runs_dir"], workdir / "shared")
+    ]
     assert weights[0].read_bytes() == weights[1].read_bytes()
 
 

@@ -169,8 +169,8 @@ def test_refresh_discounts_old_counts_and_drops_what_was_mastered():
     refresher = Refresher(design, np.array([10, 11, 12, 13]), size=2)
     groups = pd.DataFrame({"problem": [10, 10, 11], "successes": [8, 8, 4], "rollouts": 8})
     assert sorted(refresher.reselect(groups)) == [11, 12]
-    assert refresher.design.counts.successes.tolist() == [18, 6, 1, 0]
-    assert refresher.design.counts.rollouts.tolist() == [20, 12, 4, 4]
+    assert refresher.design.counts.successes == pytest.approx([16.6, 4.6, 1.7, 0])
+    assert refresher.design.counts.rollouts == pytest.approx([17.2, 9.2, 6.8, 6.8])
 
 
 def test_refresh_trains_on_new_problems_with_no_extra_rollouts(toy, toy_frame):
@@ -178,7 +178,7 @@ def test_refresh_trains_on_new_problems_with_no_extra_rollouts(toy, toy_frame):
     fixed, refreshed = (
         training_stage(toy_run(toy, toy_frame, method=m, **recipe)).history for m in ("irds", "refresh")
     )
-    assert fixed.query("step <= 2").equals(refreshed.query("step <= 2"))
+    assert set(refreshed.query("step == 1").problem) < set(fixed.problem)
     assert fixed.problem.nunique() == 16 < refreshed.problem.nunique()
     assert (refreshed.rollouts == 8).all() and len(refreshed) == len(fixed)
 

@@ -29,14 +29,15 @@ DIALECTS: tuple[dict[str, Any], ...] = (
     {},
 )
 
-# %% ../../nbs/engines/07_server.ipynb #0bf613d7
+# %% ../../nbs/engines/07_server.ipynb #f257e899
 def read_choice(tokenizer: Any, reply: Any) -> Completion | None:
     """The completion in a server's reply, or None if it holds no finished one."""
     choice = next(iter(getattr(reply, "choices", None) or ()), None)
     if choice is None or choice.finish_reason not in ("stop", "length") or not isinstance(choice.text, str):
         return None
-    ending = [tokenizer.eos_token_id] * (choice.finish_reason == "stop")
-    return Completion([*tokenizer.encode(choice.text, add_special_tokens=False), *ending], not ending)
+    ids, truncated = tokenizer.encode(choice.text, add_special_tokens=False), choice.finish_reason == "length"
+    # A server leaves special tokens out of its text. No tokens at all would mean that the prompt was too long.
+    return Completion(ids if truncated and ids else [*ids, tokenizer.eos_token_id], truncated)
 
 # %% ../../nbs/engines/07_server.ipynb #52cd063b
 RETRIES = 8

@@ -32,15 +32,17 @@ class Worker:
     def work(self, number: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[int, Any]:
         return number, function(self.model, *arguments)
 
-# %% ../../nbs/engines/08_workers.ipynb #4a56f33f
+# %% ../../nbs/engines/08_workers.ipynb #c7065582
 def join_cluster(address: str) -> Any:
     """The `ray` module, connected."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, Ray then keeps to loopback.
     try:
         import ray
     except ImportError:
         raise IrdsError('Ray is not installed: run pip install ".[ray]" in the project\'s folder') from None
-    own: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
+    own: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
     try:
         if not ray.is_initialized():
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)

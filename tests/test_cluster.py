@@ -1,0 +1,64 @@
+"""Ray on two nodes, and training in two processes."""
+
+import pandas as pd
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+import irds
+from irds.runs.api import open_run
+from irds.runs.store import Entry
+from irds.training import training_stage
+
+
+@pytest.fixture
+def two_nodes(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only.
+    ray = pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 10**8}
+    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    yield cluster, cluster.add_node(**node)
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def test_two_nodes_give_the_picks_of_one_process_though_a_worker_and_a_node_are_lost(toy, two_nodes, monkeypatch):
+    monkeypatch.setattr("irds.activations.SHARD_TOKENS", 256)
+    given, (cluster, second) = {**toy, "gradient_weight": 0.5, "device": "cpu"}, two_nodes
+    alone, write, lost = irds.select(None, **given), Entry.write, []
+
+    def write_and_kill(entry, name, content):
+        write(entry, name, content)
+        stage = entry.folder.parent.name
+        if stage == "completions" and stage not in lost:
+            family = psutil.Process().children(recursive=True)
+            workers = [
+                one for one in family if "".join(one.as_dict(["cmdline"])["cmdline"] or ()).startswith("ray::Worker")
+            ]
+            assert len(workers) == 2
+            for worker in workers:
+                worker.kill()
+            lost.append(stage)
+        if stage == "activations" and stage not in lost:
+            cluster.remove_node(second, allow_graceful=False)
+            lost.append(stage)
+
+    monkeypatch.setattr(Entry, "write", write_and_kill)
+    spread = irds.select(None, ray_address=cluster.address, **given | {"runs_dir": toy["runs_dir"] / "spread"})
+    assert lost == ["completions", "activations"] and spread.indices == alone.indices
+    scores = [pd.read_parquet(each.folder / "scores.parquet") for each in (alone, spread)]
+    pd.testing.assert_frame_equal(*scores, rtol=1e-3)
+
+
+def test_two_processes_train_the_weights_that_one_does(toy, toy_folder):
+    profile, name = toy.pop("profile"), "model.layers.0.mlp.up_proj.weight"
+    recipe = {**toy, "method": "refresh", "train_steps": 4, "micro_batch": 16, "dtype": "float32", "device": "cpu"}
+    one, two = (training_stage(open_run("test", None, profile, recipe | {"train_processes": n})) for n in (1, 2))
+    assert one.folder != two.folder and one.history.equals(two.history) and len(one.history) == 4 * 8
+    start, first, second = (
+        load_file(folder / "model.safetensors")[name] for folder in (toy_folder, one.folder, two.folder)
+    )
+    assert (first - second).norm() < 0.02 * (first - start).norm()

@@ -1,0 +1,152 @@
+"""The paper's profiles, dry runs, and SAEs from and for SAELens."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import irds
+from irds.core.autoencoder import SAE
+from irds.data.tasks import generated_table
+from irds.runs.api import open_run
+from irds.runs.messages import IrdsError
+from irds.runs.plan import plan_profile
+from irds.runs.settings import load_settings
+from irds.sae import load_sae, sae_stage, save_sae
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+@pytest.mark.parametrize(
+    ("profile", "family"), [("qwen3-1.7b", "qwen3"), ("qwen3-4b", "qwen3"), ("llama-3.1-8b", "llama")]
+)
+def test_a_tiny_model_passes_through_a_paper_profile(profile, family, toy_folder, workdir):
+    from trl import chat_template_utils
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(toy_folder)
+    tokenizer.chat_template = getattr(
+        chat_template_utils, f"{'qwen3' if family == 'qwen3' else 'llama3_1'}_chat_template"
+    )
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "head_dim": 16,
+    }
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), num_key_value_heads=1, **sizes)
+    torch.manual_seed(0)
+    for part in (transformers.AutoModelForCausalLM.from_config(config), tokenizer):
+        part.save_pretrained("model")
+    for name, source in {"pool": "toy:train:64", "corpus": "toy:train:100", "test": "toy:test:8"}.items():
+        generated_table(source).rows.to_pandas().to_parquet(f"{name}.parquet")
+    (workdir / "reward.py").write_text(
+        "def odd(completions, **others):\n    return [len(c) % 2 for c in completions]\n"
+    )
+    paths = {"model": "./model", "pool": "pool.parquet", "sae_corpus": "corpus.parquet", "benchmarks": "test.parquet"}
+    small = {"max_new_tokens": 4, "sae_width": 64, "sae_steps": 20, "train_steps": 2, "prompts_per_step": 2}
+    line = irds.sweep(profile, {"seed": [0]}, reward="reward.py:odd", **paths, **small).table.iloc[0]
+    assert line.status == "done", line.error
+    assert line.wasted_groups < 0.5 and line.picks == 13 and 0 < line.before < 1
+    name = "model.layers.0.mlp.up_proj.weight"
+    before, after = (
+        load_file(f"{place}/model.safetensors")[name] for place in ("model", f"papermill_runs/{line.checkpoint}")
+    )
+    assert 0 < (before - after).abs().max() < 1e-3
+
+
+def test_a_dry_run_makes_nothing_and_knows_what_a_change_leaves_stored(toy):
+    profile = toy.pop("profile")
+
+    def stages(**changes):
+        lines = (line.split(":") for line in plan_profile(profile, toy | changes).splitlines())
+        return {line[0].strip() for line in lines if line[-1].strip() == "to make"}
+
+    assert stages() == {"activations", "sae", "codes", "motifs", "rollouts", "selection"}
+    assert [path.relative_to(toy["runs_dir"]).parts for path in toy["runs_dir"].glob("*/*")] == [("store", "pool")]
+    irds.select(None, profile=profile, **toy)
+    assert not stages() and stages(budget=30) == {"selection"} and stages(motifs=5) == {"motifs", "selection"}
+    assert f"{240 * 8 * 4 / 1000}k" in plan_profile(profile, toy)
+    for mistake, message in (({"pool": "absent.csv"}, "no such file"), ({"budget": 999}, "the budget is 999")):
+        with pytest.raises(IrdsError, match=message):
+            plan_profile(profile, toy | mistake)
+
+
+def test_a_profile_extends_another_and_a_circle_is_refused(workdir):
+    (workdir / "settings.ini").write_text(
+        "[mine]\nextends = qwen3-4b\nbudget = 7\n[a]\nextends = b\n[b]\nextends = a\n"
+    )
+    assert load_settings("mine", {}).only("budget", "lora_rank", "motifs") == {
+        "budget": 7,
+        "lora_rank": 64,
+        "motifs": 256,
+    }
+    with pytest.raises(IrdsError, match="extends itself"):
+        load_settings("a", {})
+
+
+def test_a_streamed_corpus_is_read_once(toy, workdir, monkeypatch):
+    (workdir / "corpus").mkdir()
+    generated_table("toy:train:300").rows.to_pandas().to_parquet("corpus/train.parquet")
+    monkeypatch.setattr("irds.activations.is_streamed", lambda source: True)  # A folder stands in for the hub.
+    given = {**toy, "sae_corpus": "corpus", "sae_corpus_rows": 100}
+    first = irds.select(None, **given)
+    assert first.run.manifest["stages"]["activations"]["texts"] == 100
+    (workdir / "corpus" / "train.parquet").unlink()
+    assert irds.select(None, **given).indices == first.indices
+
+
+@pytest.fixture
+def trained(toy):
+    run = open_run("test", None, toy["profile"], {name: toy[name] for name in toy.keys() - {"profile"}})
+    return sae_stage(run), sae_stage.entry(run), run
+
+
+def test_a_saved_sae_replaces_training_and_a_wrong_one_is_refused(toy, trained):
+    sae, entry, _ = trained
+    assert irds.select(None, sae=entry.folder, **toy).indices == irds.select(None, **toy).indices
+    save_sae(SAE(**vars(sae) | {"decoder": sae.decoder.roll(1, 1)}), "scrambled")
+    narrow = {
+        name: value[..., :8] for name, value in vars(sae).items() if name in ("encoder", "decoder", "decoder_bias")
+    }
+    save_sae(SAE(**vars(sae) | narrow), "narrow")
+    for folder, message in (("scrambled", "of the variance"), ("narrow", "reads 8 dimensions"), ("absent", "cfg.json")):
+        with pytest.raises(IrdsError, match=message):
+            irds.select(None, sae=folder, **toy)
+
+
+def test_an_sae_stored_by_the_first_release_still_opens(trained):
+    sae, entry, run = trained
+    fields = {name: value.numpy() for name, value in vars(sae).items() if name != "top_k"}
+    entry.write_arrays("sae.safetensors", fields | {"threshold": fields["threshold"][:1]})
+    entry.remove("cfg.json"), entry.remove("sae_weights.safetensors")
+    entry.write_json("done.json", entry.json("done.json") | {"files": ["sae.safetensors"]})
+    again, inputs = run.variant("again"), torch.randn(50, 64)
+    assert torch.equal(sae_stage(again).encode(inputs), sae.encode(inputs))
+    assert (
+        again.manifest["stages"]["sae"]["reused"] and json.loads((entry.folder / "cfg.json").read_text())["d_in"] == 64
+    )
+
+
+def test_saelens_gives_our_codes_and_we_give_its(trained):
+    lens = pytest.importorskip("sae_lens", reason="SAELens is in the peers extra")
+    sae, entry, run = trained
+    inputs = irds.activations.activation_stage(run)[torch.arange(500)].float()
+
+    def agree(ours, theirs):
+        codes = ours.encode(inputs)
+        assert codes.any() and torch.allclose(theirs.encode(inputs), codes, atol=1e-4)
+        assert torch.allclose(theirs.decode(codes), ours.decode(codes), atol=1e-3)
+
+    agree(sae, lens.SAE.load_from_disk(entry.folder))
+    torch.manual_seed(0)
+    for kind, extra in (("BatchTopK", {"k": 4}), ("TopK", {"k": 4}), ("JumpReLU", {}), ("Standard", {})):
+        made = getattr(lens, f"{kind}TrainingSAE")(
+            getattr(lens, f"{kind}TrainingSAEConfig")(d_in=64, d_sae=96, **extra)
+        )
+        for weight in (*made.parameters(), *made.buffers()):
+            weight.data += 0.05 * torch.rand_like(weight)
+        made.save_inference_model(kind)
+        agree(load_sae(kind), lens.SAE.load_from_disk(kind))
