@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 import irds
+from irds.engines.workers import join_cluster
 from irds.runs.api import open_run
 from irds.runs.store import Entry
 from irds.training import training_stage
@@ -20,6 +21,7 @@ def two_nodes(monkeypatch):
 
     node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 10**8}
     cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    join_cluster(cluster.address)  # Now, so that it is through the node that stays.
     yield cluster, cluster.add_node(**node)
     ray.shutdown()
     cluster.shutdown()

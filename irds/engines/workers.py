@@ -59,7 +59,7 @@ def worker_shapes(nodes: Iterable[dict[str, float]], gpus_each: int) -> list[dic
     cores = [node["CPU"] for node in nodes if node.get("CPU")]
     return [{"num_cpus": min(cores)} for _ in cores]
 
-# %% ../../nbs/engines/08_workers.ipynb #4e25aa43
+# %% ../../nbs/engines/08_workers.ipynb #9731046f
 def _on_cluster(
     ray: Any, load: Load, function: Callable[..., Any], jobs: Iterable[tuple[Label, tuple[Any, ...]]]
 ) -> Iterator[tuple[Label, Any]]:
@@ -83,7 +83,7 @@ def _on_cluster(
         cause = first_line(getattr(error, "cause", None) or error)
         raise IrdsError(f"a Ray worker failed ({cause}). Finished work is kept") from None
     finally:
-        for worker in workers:
+        for worker in workers if ray.is_initialized() else ():  # Any call to Ray would start a new cluster.
             ray.kill(worker)
 
 
