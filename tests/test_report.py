@@ -59,6 +59,20 @@ def test_outcomes_that_ignore_the_text_are_called_noise(toy, monkeypatch):
     assert "may be noise" in (chosen.folder / "report.html").read_text()
 
 
+def test_uneven_counts_are_not_read_as_if_they_were_even(toy):
+    frame, random = generated_table("toy:train:600").rows.to_pandas(), np.random.default_rng(0)
+    rates = frame.task.map({"remainder": 0.01}).fillna(0.5)
+    frame["tries"] = np.where(frame.index % 4, 1, 12)
+    frame["wins"] = random.binomial(frame.tries, rates)
+    chosen = irds.select(frame, 60, successes="wins", rollouts="tries", **toy)
+    page, label = (chosen.folder / "report.html").read_text(), list(chosen.summary)[1]
+    # Under a quarter of the pool showed both outcomes, and 84% of fresh groups would.
+    assert "fresh rollouts" in label and 70 < int(re.search(r"pool: (\d+)%", label)[1]) < 90
+    unjudged = ((frame.wins == 0) & (frame.tries == 1)).sum()
+    assert "One outcome, in under 4 rollouts" in page and f"Another {unjudged} unsolved" in page
+    assert "allocated adaptively" not in page
+
+
 def test_highlights_join_up_to_the_text_whether_or_not_activations_were_stored(toy, toy_frame):
     profile, frame = (
         toy.pop("profile"),

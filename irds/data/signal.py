@@ -20,7 +20,7 @@ from .layouts import is_blank
 from ..pool import Pool
 from ..runs.messages import IrdsError
 
-# %% ../../nbs/data/04_signal.ipynb #5fb70972
+# %% ../../nbs/data/04_signal.ipynb #a4c9a6dd
 @dataclass(frozen=True)
 class Counts:
     """Successes out of rollouts, for each problem. No rollouts means unknown."""
@@ -43,6 +43,12 @@ class Counts:
     @property
     def never_solved(self) -> NDArray[np.bool_]:
         return np.asarray((self.successes == 0) & (self.rollouts > 0))
+
+    @property
+    def are_uneven(self) -> bool:
+        """Whether many problems had twice the rollouts of many others, so that raw outcomes cannot be compared."""
+        known = self.rollouts[self.rollouts > 0]
+        return bool(len(known) and np.quantile(known, 0.9) >= 2 * np.quantile(known, 0.1))
 
 # %% ../../nbs/data/04_signal.ipynb #778032c9
 Kind = Literal["successes", "failures", "pass_rate"]

@@ -6,7 +6,7 @@
 __all__ = ['SHUFFLES', 'MAX_JUDGED', 'recluster_stage', 'control_stage', 'directions', 'with_shuffled_outcomes', 'spectrum',
            'with_fresh_outcomes', 'agreement', 'reruns']
 
-# %% ../../nbs/report/04_controls.ipynb #554e5fee
+# %% ../../nbs/report/04_controls.ipynb #d6ad2c23
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,23 +20,28 @@ from ..clustering import cluster_latents, motif_coordinates, motif_count, motif_
 from ..data.signal import Counts
 from ..motifs.codes import code_stage
 from ..motifs.names import name_motifs
+from ..motifs.prior import GRID, learned_beliefs
 from ..pool import eligible, run_pool
 from ..runs.run import Run, Stage
 from ..runs.store import Entry
 from ..sae import sae_stage
 from ..selection import Design, run_design, selection_stage
 
-# %% ../../nbs/report/04_controls.ipynb #c37e67a5
+# %% ../../nbs/report/04_controls.ipynb #cce54284
+def _pass_rates(design: Design, groups: NDArray[np.intp]) -> NDArray[np.float64]:
+    """For each column of `groups`, the pass rate of the problems in it."""
+    wins, tries = design.counts.successes, design.counts.rollouts
+    if design.counts.are_uneven:
+        return np.asarray((learned_beliefs(design.coordinates, wins, tries) @ GRID)[groups].mean(0))
+    return np.asarray(wins[groups].sum(0) / np.maximum(tries[groups].sum(0), 1))
+
+
 def directions(design: Design, texts: Sequence[str], count: int = 6) -> pd.DataFrame:
     values, vectors = np.linalg.eigh(design.metric)
-    along, counts = design.coordinates @ vectors[:, ::-1][:, :count], design.counts
+    along = design.coordinates @ vectors[:, ::-1][:, :count]
     ends = np.hstack([along, -along]).astype(np.float32)
-    farthest = np.argsort(-ends, axis=0)[: max(len(ends) // 20, 1)]
-    rates = counts.successes[farthest].sum(0) / np.maximum(counts.rollouts[farthest].sum(0), 1)
-    names, size = (
-        name_motifs(ends, texts, words=4)["name"].str.replace(r"^motif \d+$", "no telling words", regex=True),
-        along.shape[1],
-    )
+    rates, size = _pass_rates(design, np.argsort(-ends, axis=0)[: max(len(ends) // 20, 1)]), along.shape[1]
+    names = name_motifs(ends, texts, words=4)["name"].str.replace(r"^motif \d+$", "no telling words", regex=True)
     weak = np.arange(size) + size * (rates[size:] < rates[:size])
     other = (weak + size) % (2 * size)
     columns = {"weak_end": names.to_numpy()[weak], "weak_rate": rates[weak]}
@@ -61,10 +66,15 @@ def spectrum(design: Design, seed: int) -> pd.DataFrame:
     )
     return table[::-1].assign(rank=range(1, len(table) + 1)).reset_index(drop=True)
 
-# %% ../../nbs/report/04_controls.ipynb #10ad1e9d
+# %% ../../nbs/report/04_controls.ipynb #ff3c129c
 def with_fresh_outcomes(design: Design, random: np.random.Generator) -> Design:
     wins, tries = design.counts.successes, design.counts.rollouts
-    return replace(design, counts=Counts(random.binomial(tries, random.beta(wins + 0.5, tries - wins + 0.5)), tries))
+    if design.settings.prior == "learned":  # Under the fixed prior, a hopeless 0 of 1 would succeed one time in four.
+        below = learned_beliefs(design.coordinates, wins, tries).cumsum(1)[:, :-1]
+        rates = GRID[(below < random.random((len(wins), 1))).sum(1)]
+    else:
+        rates = random.beta(wins + 0.5, tries - wins + 0.5)
+    return replace(design, counts=Counts(random.binomial(tries, rates), tries))
 
 
 def agreement(design: Design, picks: NDArray[np.intp], others: NDArray[np.intp]) -> dict[str, float]:
@@ -96,7 +106,7 @@ def reruns(
     lines = pd.DataFrame({"rerun": name, **agreement(design, picks, others)} for name, others in subsets)
     return lines.groupby("rerun", sort=False).mean().reset_index()
 
-# %% ../../nbs/report/04_controls.ipynb #de76b24f
+# %% ../../nbs/report/04_controls.ipynb #9c5177f0
 MAX_JUDGED = 10_000
 
 
@@ -139,7 +149,7 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
 
 control_stage = Stage(
     "controls",
-    1,
+    2,
     lambda run: {"selection": selection_stage},
     _build,
     lambda entry: {name: entry.frame(f"{name}.parquet") for name in ("reruns", "spectrum", "directions")},

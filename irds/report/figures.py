@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['Drawn', 'RERUN_MEASURES', 'weights_figure', 'spectrum_figure', 'enrichment_figure', 'checks_figure']
 
-# %% ../../nbs/report/06_figures.ipynb #fe3bcfbc
+# %% ../../nbs/report/06_figures.ipynb #0bc17b14
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..data.signal import Counts
+from .golds import MIN_ROLLOUTS
 from ..runs.style import BLUE, GREY, ORANGE, method_colour, panels
 
-# %% ../../nbs/report/06_figures.ipynb #4d7d34af
+# %% ../../nbs/report/06_figures.ipynb #47197f07
 Drawn = tuple[Any, pd.DataFrame]
 
 
@@ -31,11 +33,20 @@ def weights_figure(scores: pd.DataFrame) -> Drawn:
         )
         .fillna(0)
     )
+    is_uneven = Counts(known["successes"].to_numpy(), known["rollouts"].to_numpy()).are_uneven
+    few = (known["rollouts"] < MIN_ROLLOUTS) & is_uneven
     figure, (left, right) = panels(2, width=3.8)
     left.plot(table["difficulty"], "s-", color=ORANGE, label="Difficulty d")
     left.plot(table["trainability"], "o-", color=BLUE, label="Trainability r")
     for offset, name, colour in ((-0.025, "pool", GREY), (0.025, "subset", BLUE)):
         right.bar(table.index + offset, 100 * table[name], 0.05, color=colour, label=name.capitalize())
+        if few.any():
+            members = known["pick"].notna() | (name == "pool")
+            table[f"{name}_few_rollouts"] = (few & members).groupby(eighths).sum() / max(members.sum(), 1)
+            hatching = {"fill": False, "hatch": "////", "edgecolor": "0.15", "linewidth": 0}
+            label = f"Under {MIN_ROLLOUTS} rollouts" if name == "subset" else None
+            right.bar(table.index + offset, 100 * table[f"{name}_few_rollouts"], 0.05, label=label, **hatching)
+    right.margins(y=0.4)  # Room for the legend.
     for axis, title in ((left, "Weight (mean 1)"), (right, "Problems (%)")):
         axis.set(xlabel="Share of rollouts that succeeded", ylabel=title, ylim=(0, None))
         axis.legend(frameon=False)
