@@ -12,9 +12,11 @@ from scipy import stats
 from test_interfaces import command
 
 import irds
+from irds.data.generations import read_generations
 from irds.data.tasks import generated_table
 from irds.results.comparison import difference
 from irds.results.figures import redraw
+from irds.results.table import summary
 from irds.runs.messages import IrdsError
 from irds.runs.style import csv_bytes
 from irds.runs.sweep import parse_grid, plan_cells
@@ -118,6 +120,31 @@ def test_a_repeated_seed_is_one_cell_and_text_is_not_a_formula():
     assert csv_bytes(pd.DataFrame({"arm": ["=1+1"], "gain": [-1.5]})) == b"arm,gain\n'=1+1,-1.5\n"
 
 
+def made_up_sweep(name, values):
+    """Two arms and two seeds at each value of one setting."""
+    random, costs = np.random.default_rng(0), ("tokens", "cpu_seconds")
+    return pd.DataFrame(
+        {"arm": arm, "method": arm, "ablation": "", "seed": seed, name: value, "benchmark": "test"}
+        | dict.fromkeys(("before", "after", "gain", "pass_at_k", "wasted_groups"), 0.5)
+        | {f"{stage}_{cost}": 1 for stage in ("selection", "training") for cost in costs}
+        | {column: random.random(5) for column in ("rates_before", "rates_after", "reward_curve", "wasted_curve")}
+        for seed in range(2)
+        for value in values
+        for arm in ("irds", "band")
+    )
+
+
+def test_the_first_arm_stays_first_when_one_of_its_seeds_fails():
+    table = made_up_sweep("budget", [10])
+    table.loc[0, "gain"] = np.nan
+    assert summary(table).first_arm.dropna().tolist() == ["irds"]
+
+
+def test_a_setting_is_drawn_though_it_has_many_values_and_one_is_unset(workdir):
+    made_up_sweep("ridge", [None, *range(1, 13)]).to_parquet("results.parquet")
+    assert [path.stem for path in redraw(workdir)] == ["ridge"]
+
+
 def save_generations(name, wins, benchmark="toy:test:40", **columns):
     """A file in verl's layout, in which problem i is answered rightly wins[i] times out of 4."""
     test = generated_table(benchmark).rows.to_pylist()
@@ -148,6 +175,21 @@ def test_arms_are_compared_on_the_problems_that_all_of_them_answer():
     arms = {"all": save_generations("all.jsonl", [4] * 10 + [0] * 30), "few": save_generations("few.jsonl", [4] * 10)}
     result = irds.evaluate(arms, "toy:test:40")
     assert result.scores.problems.tolist() == [10, 10] and result.comparisons.difference[0] == 0
+
+
+def test_a_seed_with_fewer_samples_only_limits_pass_at_k():
+    files = [save_generations(f"{wins}.jsonl", [wins] * 40) for wins in (1, 2, 3)]
+    pd.read_json(files[0], lines=True).groupby("input").head(2).to_json(files[0], orient="records", lines=True)
+    scores = irds.evaluate({"arm": files}, "toy:test:40").scores
+    assert scores.problems[0] == 40 and list(scores.filter(like="pass@")) == ["pass@2"]
+
+
+def test_a_completion_that_looks_like_json_stays_text():
+    texts, problems = ['{"answer": 4}', '["4", "5"]'], [(("", "Halve 8."),)]
+    pd.DataFrame({"prompt": "Halve 8.", "output": texts}).to_json("texts.jsonl", orient="records", lines=True)
+    pd.DataFrame({"prompt": "Halve 8.", "output": [texts[0], texts]}).to_csv("lists.csv", index=False)
+    assert read_generations("texts.jsonl", problems).text.tolist() == texts
+    assert read_generations("lists.csv", problems).text.tolist() == [texts[0], *texts]
 
 
 def test_misleading_generations_are_refused():

@@ -16,7 +16,7 @@ from .logs import match_prompts
 from .tables import Table, read_table, unpack
 from ..runs.messages import IrdsError
 
-# %% ../../nbs/data/08_generations.ipynb #96400ae4
+# %% ../../nbs/data/08_generations.ipynb #9cf9037a
 COMPLETION_COLUMNS = ("completion", "output", "response", "generation", "generated_text", "model_output", "prediction")
 
 
@@ -31,7 +31,6 @@ def completion_column(table: Table, named: str | None) -> str:
 
 def read_completions(cell: Any) -> list[str]:
     """The completions in a cell: a text, a conversation that ends in the reply, or a list of either."""
-    cell = unpack(cell)
     if isinstance(cell, list) and cell and isinstance(cell[-1], dict) and "role" in cell[-1]:
         return [str(cell[-1].get("content") or "")]
     if isinstance(cell, list):
@@ -40,7 +39,7 @@ def read_completions(cell: Any) -> list[str]:
         raise ValueError(f"a completion should be text or chat messages, not an object with {', '.join(cell)}")
     return ["" if cell is None else str(cell)]  # An empty reply is a wrong one, and must not vanish from the count.
 
-# %% ../../nbs/data/08_generations.ipynb #6487c831
+# %% ../../nbs/data/08_generations.ipynb #8b1ec44a
 def read_generations(source: str, problems: Sequence[Turns], column: str | None = None) -> pd.DataFrame:
     """A line for each completion: its `prompt`, its `text`, and its `problem`, which is -1 if none matches."""
     table = read_table(source, "test")
@@ -48,6 +47,8 @@ def read_generations(source: str, problems: Sequence[Turns], column: str | None 
         raise IrdsError(f"{table.name} mixes {len(steps)} training steps; give the generations of one checkpoint")
     prompts: dict[Turns, list[str]] = {}
     for row, (*asked, cell) in enumerate(table.values([*problem_columns(table), completion_column(table, column)])):
+        if table.delimiter and isinstance(listed := unpack(cell), list):  # Only CSV has to spell a list out as text.
+            cell = listed
         try:
             prompts.setdefault(read_turns(asked), []).extend(read_completions(cell))
         except ValueError as error:

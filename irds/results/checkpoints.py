@@ -36,7 +36,7 @@ from ..runs.run import Run
 from ..runs.store import digest, json_bytes, write_atomically
 from ..statistics import bootstrap_interval, pass_at_k
 
-# %% ../../nbs/results/03_checkpoints.ipynb #0bb50bdf
+# %% ../../nbs/results/03_checkpoints.ipynb #b297b14c
 Source: TypeAlias = ModelSource | pd.DataFrame
 BASE = "base"
 
@@ -50,7 +50,7 @@ def parse_arms(pairs: Sequence[str]) -> dict[str, list[str]]:
         arms.setdefault(name.strip(), []).extend(path.strip() for path in paths.split(",") if path.strip())
     return arms
 
-
+# %% ../../nbs/results/03_checkpoints.ipynb #321b2061
 def _open(run: Run, name: str) -> Source:
     path, held_out = Path(name).expanduser(), benchmark_pools(run)
     if not (path.is_file() or path.suffix in (".jsonl", ".json", ".parquet", ".csv")):
@@ -107,7 +107,7 @@ def count_successes(run: Run, arms: Mapping[str, list[Source]]) -> pd.DataFrame:
         run.note(f"{ungraded:,} completions could not be graded, and are left out of their problems' counts")
     return counts[counts["rollouts"] > 0].reset_index(drop=True)
 
-# %% ../../nbs/results/03_checkpoints.ipynb #47854cd7
+# %% ../../nbs/results/03_checkpoints.ipynb #99f96c86
 def _tables(counts: pd.DataFrame, values: Any) -> dict[str, pd.DataFrame]:
     by_arm = counts.assign(value=values).groupby("arm", sort=False)
     tables = {arm: part.pivot(index="seed", columns=["benchmark", "problem"], values="value") for arm, part in by_arm}
@@ -116,7 +116,7 @@ def _tables(counts: pd.DataFrame, values: Any) -> dict[str, pd.DataFrame]:
 
 def _judge(counts: pd.DataFrame, has_base: bool, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     arms = _tables(counts, counts["successes"] / counts["rollouts"])
-    typical = int(counts.groupby(["arm", "benchmark"])["rollouts"].median().min())
+    typical = int(counts.groupby(["arm", "seed", "benchmark"])["rollouts"].median().min())
     ks = [k for k in sorted({2**power for power in range(1, 12)} | {typical}) if 1 < k <= typical]
     passes = {f"pass@{k}": _tables(counts, pass_at_k(counts["successes"], counts["rollouts"], k)) for k in ks}
     scores = []

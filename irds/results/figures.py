@@ -6,8 +6,9 @@
 __all__ = ['Drawn', 'COSTS', 'MAX_CONDITIONS', 'comparison_figure', 'setting_figure', 'curves_figure', 'cost_figure',
            'sweep_figures', 'redraw']
 
-# %% ../../nbs/results/02_figures.ipynb #6b4e7c3b
+# %% ../../nbs/results/02_figures.ipynb #3d626763
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from scipy import special
 
 from .comparison import estimate
 from .table import conditions, gains, grid_keys, label, scored, summary
-from ..runs.messages import IrdsError, first_line
+from ..runs.messages import IrdsError, first_line, say
 from ..runs.style import METHOD_COLOURS, method_colour, panels, save_figure
 
 # %% ../../nbs/results/02_figures.ipynb #ae24d7e5
@@ -54,11 +55,11 @@ def comparison_figure(table: pd.DataFrame) -> Drawn:
         right.set_xlabel(f"Paired difference from {first} (points)")
     return figure, numbers
 
-# %% ../../nbs/results/02_figures.ipynb #f3cfa976
+# %% ../../nbs/results/02_figures.ipynb #4ac36fa8
 def setting_figure(table: pd.DataFrame, key: str) -> Drawn:
     groups = list(conditions(scored(table), [name for name in grid_keys(table) if name != key]))
     figure, axes = panels(len(groups), 4.6, 3.2, squeeze=False, sharey=True)
-    ticks, numbers = list(table[key].astype(str).unique()), []
+    ticks, numbers = list(dict.fromkeys(map(str, table[key]))), []
     for (values, lines), axis in zip(groups, axes[0], strict=True):
         for place, (method, own) in enumerate(lines.groupby("method", sort=False)):
             found = {str(value): estimate(gains(part)) for value, part in own.groupby(key, sort=False, dropna=False)}
@@ -77,7 +78,7 @@ def setting_figure(table: pd.DataFrame, key: str) -> Drawn:
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure, pd.concat(numbers)
 
-# %% ../../nbs/results/02_figures.ipynb #bd81773c
+# %% ../../nbs/results/02_figures.ipynb #30fd8712
 def _stretches(curves: pd.Series) -> pd.DataFrame:
     steps = pd.DataFrame(curves.tolist()).T
     stretch = steps.index // -(-len(steps) // 20)
@@ -92,6 +93,8 @@ def curves_figure(table: pd.DataFrame) -> Drawn:
     if cells["method"].nunique() > len(METHOD_COLOURS):  # More lines could not be told apart.
         cells = cells[cells["method"].isin(METHOD_COLOURS)]
     groups, numbers = list(conditions(cells, grid_keys(table))), []
+    uncoloured = [method for method in cells["method"].unique() if method not in METHOD_COLOURS]
+    dashes = dict(zip(uncoloured, cycle(("-", "--", ":", "-."))))
     figure, axes = panels(2, 4.2, 2.7, rows=len(groups), squeeze=False)
     for (values, lines), pair in zip(groups, axes, strict=True):
         for axis, name, title in zip(
@@ -99,7 +102,7 @@ def curves_figure(table: pd.DataFrame) -> Drawn:
         ):
             for method, own in lines.groupby("method", sort=False):
                 curve, colour = _stretches(own[f"{name}_curve"]), method_colour(method)
-                axis.plot(curve["step"], curve["mean"], color=colour, label=method)
+                axis.plot(curve["step"], curve["mean"], color=colour, linestyle=dashes.get(method, "-"), label=method)
                 axis.fill_between(
                     curve["step"],
                     curve["mean"] - curve["margin"],
@@ -114,7 +117,7 @@ def curves_figure(table: pd.DataFrame) -> Drawn:
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure, pd.concat(numbers)
 
-# %% ../../nbs/results/02_figures.ipynb #b1c6092d
+# %% ../../nbs/results/02_figures.ipynb #4a4d78c6
 COSTS = {"tokens": ("Generated tokens (thousands)", 1e3), "cpu_seconds": ("Processor seconds", 1)}
 
 
@@ -123,34 +126,44 @@ def cost_figure(table: pd.DataFrame) -> Drawn:
     parts = [f"{stage}_{unit}" for stage in ("selection", "training") for unit in COSTS]
     costs = lines.groupby([*keys, "arm"], sort=False, dropna=False)[parts].median().reset_index()
     numbers = summary(table)[[*keys, "arm", "gain", "gain_low", "gain_high"]].merge(costs)
-    groups = list(conditions(numbers, keys))
+    groups, markers = list(conditions(numbers, keys)), dict(zip(numbers["arm"].unique(), cycle("osD^vP*X<>ph")))
     figure, axes = panels(2, 4.4, 3.2, rows=len(groups), squeeze=False, sharey="row")
     for (values, rows), pair in zip(groups, axes, strict=True):
         for axis, (unit, (title, scale)) in zip(pair, COSTS.items(), strict=True):
-            for place, row in enumerate(rows.to_dict("records")):
+            for row in rows.to_dict("records"):
                 cost, colour = (row[f"selection_{unit}"] + row[f"training_{unit}"]) / scale, method_colour(row["arm"])
                 axis.vlines(cost, 100 * row["gain_low"], 100 * row["gain_high"], color=colour, linewidth=0.8, alpha=0.6)
-                axis.plot(cost, 100 * row["gain"], "osD^vP*X<>ph"[place % 12], color=colour, label=row["arm"])
-            axis.set(xlabel=f"{title}, selection and training", xlim=(0, None))
+                axis.plot(cost, 100 * row["gain"], markers[row["arm"]], color=colour, label=row["arm"])
+            axis.set(xlabel=f"{title},\nselection and training", xlim=(0, 1.05 * axis.get_xlim()[1]))
         pair[0].set_ylabel("Gain in accuracy (points)")
         pair[0].set_title(label(values), loc="left")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure, numbers
 
-# %% ../../nbs/results/02_figures.ipynb #074f9ebb
+# %% ../../nbs/results/02_figures.ipynb #ae83c175
 MAX_CONDITIONS = 12
 
 
 def sweep_figures(table: pd.DataFrame) -> Iterator[tuple[str, Drawn]]:
     plain, ablated = table[table["ablation"] == ""], scored(table[table["ablation"] != ""])
-    if scored(plain).empty or len(list(conditions(plain, grid_keys(plain)))) > MAX_CONDITIONS:
+    if scored(plain).empty:
+        say("no figures: no cell of the grid was trained and evaluated")
         return
-    yield "comparison", comparison_figure(plain)
-    yield "curves", curves_figure(plain)
-    yield "cost", cost_figure(plain)
-    for key in set(grid_keys(plain)) - {"pool", "model", "benchmarks"}:
-        yield key, setting_figure(plain, key)
-    if len(ablated):
+    keys = grid_keys(plain)
+
+    def fits(across: str | None = None) -> bool:
+        return len(list(conditions(plain, [key for key in keys if key != across]))) <= MAX_CONDITIONS
+
+    if fits():
+        yield "comparison", comparison_figure(plain)
+        yield "curves", curves_figure(plain)
+        yield "cost", cost_figure(plain)
+    else:
+        say(f"figures with over {MAX_CONDITIONS} conditions are left out; summary.csv has their numbers")
+    for key in keys:
+        if key not in ("pool", "model", "benchmarks") and fits(across=key):
+            yield key, setting_figure(plain, key)
+    if len(ablated) and fits():
         yield "ablations", comparison_figure(pd.concat([plain[plain["method"].isin(ablated["method"])], ablated]))
 
 

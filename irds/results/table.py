@@ -113,12 +113,14 @@ def gains(lines: pd.DataFrame) -> pd.DataFrame:
     }
     return pd.concat(blocks, axis=1)
 
-# %% ../../nbs/results/01_table.ipynb #68623f1b
+# %% ../../nbs/results/01_table.ipynb #54d6d9b4
 def summary(table: pd.DataFrame) -> pd.DataFrame:
     """A line for each arm in each condition. `difference` is the first arm's gain minus this arm's."""
     parts = []
     for values, lines in conditions(scored(table), grid_keys(table)):
-        by_arm = dict(list(lines.groupby("arm", sort=False)))
+        # The order is the whole table's: an arm must not lose its first place because one of its seeds failed.
+        groups = dict(list(lines.groupby("arm")))
+        by_arm = {name: groups[name] for name in table["arm"].unique() if name in groups}
         arms = {name: gains(part) for name, part in by_arm.items()}
         rows = [
             {

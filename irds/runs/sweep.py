@@ -82,9 +82,10 @@ def plan_cells(profile: str, grid: Grid, ablate: Grid, fixed: Mapping[str, Any])
         raise IrdsError(f"{profile} works on agent logs, and a sweep compares ways of selecting problems")
     return list(cells.values())
 
-# %% ../../nbs/runs/11_sweep.ipynb #79da9d85
+# %% ../../nbs/runs/11_sweep.ipynb #ef13670d
 def _run_cell(run: Run, profile: str, notebooks: bool) -> list[dict[str, Any]]:
     try:
+        (run.folder / "error.txt").unlink(missing_ok=True)  # From an earlier try.
         check_run(run)
         if notebooks:
             execute_notebooks(run, profile, lambda name: not is_stored(run, name))
