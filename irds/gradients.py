@@ -28,7 +28,7 @@ from .runs.messages import progress
 from .runs.run import Run, Stage
 from .runs.store import Entry, digest
 
-# %% ../nbs/07_gradients.ipynb #b73b42ea
+# %% ../nbs/07_gradients.ipynb #f0e093d0
 @dataclass(frozen=True)
 class Example:
     """A reply to one problem's prompt, and its weight in that problem's gradient."""
@@ -45,7 +45,7 @@ def random_signs(model: Any, size: int, seed: int) -> tuple[Tensor, Tensor]:
     u, v = (torch.randint(2, (rows, size), generator=generator).to(model.device) * 2.0 - 1 for rows in shape)
     return u, v
 
-
+# %% ../nbs/07_gradients.ipynb #5117fe01
 def reply_pieces(model: Any, examples: Sequence[Example]) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
     """Each reply in pieces: its example's position, the tokens, and the activations and logits before each."""
     sequences = [torch.tensor([*example.prompt_ids, *example.reply_ids]) for example in examples]
@@ -71,7 +71,7 @@ def gradient_block(gradients: NDArray[np.float32], coordinates: NDArray[np.float
     """Unit gradients, less their mean and all that the motif coordinates predict."""
     return residual(unit_rows(gradients), np.c_[np.ones(len(coordinates)), coordinates])
 
-# %% ../nbs/07_gradients.ipynb #18097fcd
+# %% ../nbs/07_gradients.ipynb #9865b155
 def prompt_ids(run: Run, turns: Turns) -> list[int]:
     tokenizer = frozen_tokenizer(run_model(run))
     return encode_prompt(Prompting.of(run).render(turns, tokenizer), tokenizer)
@@ -103,7 +103,7 @@ def _examples(run: Run) -> Iterator[list[Example]]:
                 if (index, number) in advantages
             ]
 
-
+# %% ../nbs/07_gradients.ipynb #3056c9d3
 def sketch(frozen: Frozen, examples: Sequence[Example], size: int, seed: int) -> NDArray[np.float32]:
     return projected_gradients(frozen.model, examples, *random_signs(frozen.model, size, seed))
 

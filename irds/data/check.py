@@ -27,7 +27,7 @@ def is_guessable(text: str, gold: str) -> bool:
     marks = "".join(a or b for a, b in re.findall(r"(?:^|[\s${])\(?([A-E])\)|^\s*([A-E])[.:]\s", text, re.MULTILINE))
     return "ABC" in marks or bool(re.fullmatch("[A-E]", bare))
 
-# %% ../../nbs/data/06_check.ipynb #b617164c
+# %% ../../nbs/data/06_check.ipynb #3027dff0
 KINDS = (
     "duplicate",
     "near duplicate",
@@ -40,7 +40,7 @@ KINDS = (
     "in a benchmark",
 )
 
-# %% ../../nbs/data/06_check.ipynb #7576a5a2
+
 @dataclass
 class Findings:
     """What `irds check` found. `table` has a line for each finding: its kind, its row (from 0) and a detail."""

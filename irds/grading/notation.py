@@ -44,7 +44,7 @@ def _brace_arguments(text: str) -> str:
                 break
     return "".join(characters)
 
-# %% ../../nbs/grading/02_notation.ipynb #1093b652
+# %% ../../nbs/grading/02_notation.ipynb #4a09ed06
 _FUNCTIONS = "(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|ln|log|exp"
 _OPERATORS = {"plus": "+", "minus": "-", "times": "*", "over": "/", "divided by": "/"}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
@@ -94,6 +94,8 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r" ?\\approx.*| +(?= )", ""),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
+
+# %% ../../nbs/grading/02_notation.ipynb #0b2c5dfe
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}.*\\end\{[pb]?matrix\}")
 
 

@@ -17,13 +17,13 @@ from ..gradients import gradient_stage
 from ..runs.run import Run, Stage
 from ..runs.store import Entry, digest
 
-# %% ../../nbs/rivals/00_coordinates.ipynb #f2c0f982
+# %% ../../nbs/rivals/00_coordinates.ipynb #16de5243
 def dense_coordinates(means: NDArray[np.float32], lengths: NDArray[np.int64], size: int) -> NDArray[np.float32]:
     centred = means - means.mean(0)
     components = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :size]
     return standardised(centred @ components, lengths)
 
-
+# %% ../../nbs/rivals/00_coordinates.ipynb #b9c2f343
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
     for name, shard in pool_shards(run, entry, "embeddings"):
         entry.write_arrays(name, {"texts": shard.texts, "lengths": shard.lengths, "means": shard.means()})

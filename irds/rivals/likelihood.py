@@ -74,7 +74,7 @@ loss_stage = Stage(
     lambda entry: pd.concat(map(entry.frame, entry.names("*.parquet")), ignore_index=True),
 )
 
-# %% ../../nbs/rivals/02_likelihood.ipynb #2cad665b
+# %% ../../nbs/rivals/02_likelihood.ipynb #7986df49
 def middle_scores(losses: pd.DataFrame) -> NDArray[Any]:
     return np.asarray(-abs(losses["problem"].rank() - (len(losses) + 1) / 2))
 
@@ -83,7 +83,7 @@ def ifd_scores(losses: pd.DataFrame) -> NDArray[Any]:
     ratio = (losses["answer"] / losses["answer_alone"].clip(lower=1e-9)).to_numpy()
     return np.asarray(np.where(ratio > 1, -ratio, ratio))
 
-
+# %% ../../nbs/rivals/02_likelihood.ipynb #a00ee354
 def _by_losses(score: Callable[[pd.DataFrame], NDArray[Any]]) -> Selector:
     return Selector(
         lambda run, size: Picks(top_scores(score(loss_stage(run)), size, run.settings.seed)),

@@ -26,11 +26,29 @@ from .messages import say
 from .settings import Settings, load_settings
 from .store import Entry, digest, json_bytes, write_atomically
 
-# %% ../../nbs/runs/04_run.ipynb #1d43cff2
+# %% ../../nbs/runs/04_run.ipynb #9de0b78c
 FORMAT_VERSION = 1
 Result = TypeVar("Result")
 
 
+def _new_manifest(settings: Settings) -> dict[str, Any]:
+    packages = ("irds-rlvr", "torch", "transformers", "trl", "math-verify", "numpy")
+    return {
+        "format": FORMAT_VERSION,
+        "settings": settings.model_dump(mode="json"),
+        "seed": settings.seed,
+        "versions": {name: version(name) for name in packages},
+        "hardware": {
+            "system": platform.platform(),
+            "python": platform.python_version(),
+            "cores": os.cpu_count(),
+            "memory_gb": round(psutil.virtual_memory().total / 2**30),
+        },
+        "stages": {},
+        "notes": [],
+    }
+
+# %% ../../nbs/runs/04_run.ipynb #01345875
 class Run:
     """One use of the pipeline. `pool`, `reward` and `method` are Python objects given in place of those settings."""
 
@@ -51,22 +69,7 @@ class Run:
         self.id = (folder and os.environ.get("IRDS_RUN_ID")) or uuid.uuid4().hex
         self.memo: dict[Any, Any] = {}
         self.show: Callable[[str], None] = say
-        self.manifest: dict[str, Any] = {
-            "format": FORMAT_VERSION,
-            "settings": settings.model_dump(mode="json"),
-            "seed": settings.seed,
-            "versions": {
-                name: version(name) for name in ("irds-rlvr", "torch", "transformers", "trl", "math-verify", "numpy")
-            },
-            "hardware": {
-                "system": platform.platform(),
-                "python": platform.python_version(),
-                "cores": os.cpu_count(),
-                "memory_gb": round(psutil.virtual_memory().total / 2**30),
-            },
-            "stages": {},
-            "notes": [],
-        }
+        self.manifest = _new_manifest(settings)
         self.reload_manifest()
 
     def reload_manifest(self) -> None:
@@ -110,7 +113,7 @@ class Run:
         for message in held:
             shown(message)
 
-
+# %% ../../nbs/runs/04_run.ipynb #9d92ad3f
 def per_run(function: Callable[[Run], Result]) -> Callable[[Run], Result]:
     """Compute a function of the run once, and keep the result for as long as the run lives."""
 
