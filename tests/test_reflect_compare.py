@@ -87,6 +87,13 @@ def test_a_baseline_that_stops_at_success_is_not_shuffled():
     assert [point["success"] for point in result["curve"]] == [0.5, 0.75] and result["difference"] == 0
 
 
+def test_nor_is_one_with_a_chain_for_each_seed():
+    chains = ["S", "S", "FS", "FF"]
+    first, second = [one for one in chains for _ in chains], chains * 4
+    result = compared(logged("SF" * 8), logged(first, chain=0) + logged(second, chain=1))
+    assert [point["success"] for point in result["curve"]] == [0.5, 0.75, 0.875, 0.9375] and result["difference"] == 0
+
+
 def test_falling_off_the_curve_gives_no_false_win():
     dear = compared(logged("SSSF" * 50, 200), logged("SF" * 100))
     assert dear["reading"] == "past the logs" and dear["difference"] < 0 < dear["ci_high"] and dear["p_value"] == 1

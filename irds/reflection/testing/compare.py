@@ -115,7 +115,7 @@ def paired_tasks(run: Run, method: Sequence[Trajectory], baseline: Sequence[Traj
     first, second = ({key: costs_of(tasks[key], token_counter(run)) for key in shared} for tasks in found)
     return first, second
 
-# %% ../../../nbs/reflection/testing/01_compare.ipynb #7929f849
+# %% ../../../nbs/reflection/testing/01_compare.ipynb #c208e6e9
 def _charge(runs: Mapping[Hashable, list[list[Cost]]], baseline: Tasks) -> str:
     paid: dict[bool, list[float]] = {True: [], False: []}
     for key, own in runs.items():
@@ -135,13 +135,19 @@ def _answer(item: Trajectory) -> Hashable:
     return tuple(text if (number := plain_number(text)) is None else number for text in stated) or None
 
 
+def _stops_at_success(baseline: Tasks) -> bool:
+    """Also true of several chains for each task, such as one for each seed, if every chain stops at its success."""
+    chains = (chain for attempts in baseline.values() for chain in runs_of(attempts, "independent"))
+    return are_retries(baseline) or are_retries(dict(enumerate(chains)))
+
+
 def _curve(run: Run, baseline: Tasks, charge: str, part: str) -> Curve:
     costs = [[getattr(attempt, part) for attempt in attempts] for attempts in baseline.values()]
     if not run.settings.baseline_vote:
         won = [[bool(attempt.trajectory.success) for attempt in attempts] for attempts in baseline.values()]
-        return retry_curve(won, costs, are_retries(baseline), charge)
+        return retry_curve(won, costs, _stops_at_success(baseline), charge)
     answers = [[_answer(attempt.trajectory) for attempt in attempts] for attempts in baseline.values()]
-    if are_retries(baseline):
+    if _stops_at_success(baseline):
         raise IrdsError("the baseline's attempts stop at their first success, and a vote needs independent samples")
     if {answer for own in answers for answer in own} == {RIGHT, None}:
         raise IrdsError("no failed attempt of the baseline states an answer, so there is nothing to vote on")
