@@ -17,7 +17,7 @@ from irds.engines.local import Sampling
 from irds.reflection import api
 from irds.reflection.demo import demo_records
 from irds.reflection.layouts import to_trajectory
-from irds.reflection.learning.credit import aligned_points, turn_advantages
+from irds.reflection.learning.credit import advice_shift, aligned_points, turn_advantages
 from irds.reflection.learning.grpo import Rollouts, turn_trainer, verified_success
 from irds.reflection.learning.sft import collate, weighted_trainer
 from irds.reflection.learning.weights import anchors_of, chatml_for, encode, training_template, weighted, without
@@ -205,6 +205,19 @@ def test_points_that_the_model_writes_give_bounded_credit():
     assert group[1].generated_tokens > paid and (won != 1).all() and np.abs([won - 1, lost + 1]).max() <= 0.1 + 1e-9
 
 
+def test_an_attempt_is_reread_with_the_prompt_that_it_was_played_with(monkeypatch):
+    world, read = Errands(briefing="", max_turns=2), []
+    model, tokenizer = blank_model([world.reset("train/0").opening], 16)
+    tokenizer.chat_template = "{% if enable_thinking is false %}Be brief.{% endif %}" + tokenizer.chat_template
+    policy = ModelPolicy(model, tokenizer, Sampling(4), thinking=False)
+    [attempt] = play(world, policy, [Attempt("train/0")])
+    monkeypatch.setattr(
+        "irds.reflection.learning.credit.turn_log_probs", lambda _, prompt, ids, turns: read.append(prompt + ids) or 0
+    )
+    advice_shift(policy, attempt, "DO: a")
+    assert attempt.memory["stream"].ids in read
+
+
 @pytest.fixture
 def shop(workdir):
     for part in shop_model():
@@ -244,6 +257,7 @@ def test_what_cannot_be_imitated_is_left_out_or_refused(shop):
         (("bare.jsonl", "model"), "bare.jsonl, line 1: no verified success.*--all-successful"),
         (("train.jsonl", "model", "model"), "is the model to be trained"),
         (("train.jsonl", "model", "."), "already holds something else"),
+        (("train.jsonl", "model", result.files["Model"]), "is inside the store"),
         (("absent.jsonl", "model"), "no such file"),
     ]:
         with pytest.raises(IrdsError, match=message):

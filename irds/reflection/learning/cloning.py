@@ -6,7 +6,7 @@
 __all__ = ['demonstration_stage', 'ANCHOR_WORDS', 'SCRATCH_RATE', 'clone_stage', 'run_environment', 'environment_key', 'stored',
            'play_stored', 'renamed_copies', 'trainable', 'first_policy', 'policy_of']
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #81234eec
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #66319d3a
 import json
 import random
 import re
@@ -35,27 +35,35 @@ from ..worlds.errands import Errands
 from ..worlds.interface import Attempt, Environment, Policy, play, seed_of
 from ..worlds.teacher import Teacher
 from ...runs.messages import IrdsError, suggest
+from ...runs.plugins import load_function
 from ...runs.run import Run, Stage, per_run
 from ...runs.store import Entry
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #e24cfe72
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #5689411f
+def _configured(run: Run, world: Environment) -> Environment:
+    world.max_turns = run.settings.max_turns or world.max_turns
+    world.briefing = (run.settings.system_prompt or world.briefing) if run.settings.model else ""
+    return world
+
+
 @per_run
 def run_environment(run: Run) -> Environment:
     settings = run.settings
-    if settings.environment not in (names := ("errands", "alfworld")):
-        raise IrdsError(f"no environment {settings.environment!r}; {suggest(str(settings.environment), names)}")
+    if ":" in (name := str(settings.environment)):
+        return _configured(run, load_function(name, "environment", "")())
+    if name not in (names := ("errands", "alfworld")):
+        raise IrdsError(f"no environment {name!r}; {suggest(name, names)}. Name your own as FILE.py:CLASS")
     if settings.environment == "alfworld" and not settings.alfworld_games:
         raise IrdsError("give the folder or archive of ALFWorld's games with -p alfworld_games=PATH")
     games = Path(settings.alfworld_games or "").expanduser()
-    world: Environment = AlfWorld(games) if settings.environment == "alfworld" else Errands()
-    world.max_turns = settings.max_turns or world.max_turns
-    world.briefing = (settings.system_prompt or world.briefing) if settings.model else ""
-    return world
+    return _configured(run, AlfWorld(games) if name == "alfworld" else Errands())
 
 
 def environment_key(run: Run) -> list[Any]:
     world = run_environment(run)
-    return [run.settings.environment, getattr(world, "identity", None), world.max_turns, world.briefing]
+    # Your own environment may read anything, so unless it states an identity, its results are not reused.
+    identity = getattr(world, "identity", run.id if ":" in str(run.settings.environment) else None)
+    return [run.settings.environment, identity, world.max_turns, world.briefing]
 
 # %% ../../../nbs/reflection/learning/03_cloning.ipynb #f4402f30
 def stored(entry: Entry, name: str, make: Callable[[], Sequence[Attempt]]) -> list[Attempt]:

@@ -70,7 +70,7 @@ def written_points(policy: "ModelPolicy", group: Sequence[Attempt]) -> str:
     question = f"{listed}\nMerge these into 3 to 5 short points, each starting with DO: or AVOID:"
     return policy.ask(group[:1], [question])[0]
 
-# %% ../../../nbs/reflection/learning/05_credit.ipynb #a14d41a8
+# %% ../../../nbs/reflection/learning/05_credit.ipynb #43c3294e
 def turn_log_probs(model: Any, prompt: Sequence[int], ids: Sequence[int], turns: Sequence[int]) -> NDArray[np.float64]:
     """The mean log-probability of each turn's own tokens. `turns` is -1 for the tokens that were given."""
     import torch
@@ -87,10 +87,9 @@ def advice_shift(policy: "ModelPolicy", attempt: Attempt, points: str) -> NDArra
     from irds.reflection.worlds.policy import render
 
     *briefing, opening = attempt.messages[: attempt.trajectory().turns[0]]
-    plain, advised = (
-        encode_prompt(render(policy.tokenizer, [*briefing, {**opening, "content": text}]), policy.tokenizer)
-        for text in (opening["content"], f"{opening['content']}\n{points}")
-    )
+    texts = opening["content"], f"{opening['content']}\n{points}"
+    prompts = (render(policy.tokenizer, [*briefing, {**opening, "content": text}], policy.thinking) for text in texts)
+    plain, advised = (encode_prompt(prompt, policy.tokenizer) for prompt in prompts)
     stream = attempt.memory["stream"]
     played = stream.ids[len(plain) :], stream.turns[len(plain) :]
     return turn_log_probs(policy.model, advised, *played) - turn_log_probs(policy.model, plain, *played)

@@ -97,7 +97,7 @@ def arm_stage(
 
     return Stage(name, 1, inputs, build, lambda entry: [Attempt(**fields) for fields in entry.json("attempts.json")])
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #0c3308f1
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #d2c4793b
 def equal_token_results(run: Run, source: ModelSource, number: int, split: str) -> list[dict[str, Any]]:
     name, tasks = f"test-{number}-{split}", tasks_to_test(run, split)
     played = {"policy": arm_stage(source, f"{name}-policy", "repeated", split, 1)(run)}
@@ -107,16 +107,15 @@ def equal_token_results(run: Run, source: ModelSource, number: int, split: str) 
     plain = arm_stage(source, f"{name}-plain", "plain", split, 1, dearest)(run)
     for label, attempts in {**played, "plain": plain}.items():
         run.write(f"logs/{name}-{label}.jsonl", json_lines(attempt.record() for attempt in attempts))
-    strict = Run(run.settings.model_copy(update={"baseline_charge": "spent", "baseline_vote": False}))
-    strict.note = run.note  # type: ignore[method-assign]
+    strict = run.variant("test", baseline_charge="spent", baseline_vote=False)
     logs = {arm: [attempt.trajectory() for attempt in attempts] for arm, attempts in played.items()}
     results = compare_logs(strict, logs, [attempt.trajectory() for attempt in plain])
     return [{"round": number, "split": split, **result} for result in results]
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #d17d98ea
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #b3939da8
 def check_loop(run: Run) -> None:
     """Find the mistakes that would otherwise show only after some rounds."""
-    for split in ("train", *run.settings.test_splits):
+    for split in ("train", *(run.settings.test_splits or ("unseen",))):
         run_environment(run).tasks(split)
     if run.settings.model or not run.settings.demonstrations:
         if not run.settings.model:
@@ -153,7 +152,7 @@ def _headline(tests: Sequence[dict[str, Any]]) -> dict[str, str]:
     )
     return {label.format(**test): f"{test['method_success']:.1%}" for test in tests}
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #5cfee323
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #62461f71
 def loop_tables(result: dict[str, Any]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row for each round, and a row for each test."""
     return pd.json_normalize(result["rounds"]), pd.DataFrame(result["tests"]).drop(columns="curve")
@@ -163,15 +162,16 @@ def draw_loop(result: dict[str, Any], path: Any) -> Any:
     rounds, tests = loop_tables(result)
     figure, (learning, budget, testing) = panels(3, width=3.7, height=3.4)
     learning.plot(rounds["round"] - 1, rounds["success"], "o-", color=GREY, label="train rollouts")
-    for (split, own), colour in zip(tests[tests["method"] == "policy"].groupby("split"), (BLUE, ORANGE, GREEN)):  # noqa: B905
-        learning.plot(own["round"], own["method_success"], "o-", color=colour, label=split)
+    colours = {"seen": BLUE, "unseen": ORANGE, "train": GREEN}
+    for split, own in tests[tests["method"] == "policy"].groupby("split"):
+        learning.plot(own["round"], own["method_success"], "o-", color=colours[str(split)], label=split)
     budget.plot([0, *rounds["round"]], [result["first_budget"], *rounds["budget"]], "o-", color="black", label="budget")
     budget.plot(rounds["round"] - 1, rounds["share"], "s--", color=GREY, label="reflection share")
     budget.plot(rounds["round"] - 1, rounds["value"], "^--", color=GREEN, label="diagnostic value")
     series = tests.groupby(["split", "method"], sort=False)
     for place, ((split, method), own) in enumerate(series):
         errors = [100 * (own["difference"] - own["ci_low"]), 100 * (own["ci_high"] - own["difference"])]
-        look = {"color": BLUE if split == tests["split"].min() else ORANGE, "label": f"{method}, {split}"}
+        look = {"color": colours[str(split)], "label": f"{method}, {split}"}
         marker = "os^"[list(tests["method"].unique()).index(method)]
         testing.errorbar(
             own["round"] + 0.08 * (place - (len(series) - 1) / 2), 100 * own["difference"], errors, fmt=marker, **look

@@ -46,7 +46,7 @@ def collate(examples: Sequence[Example]) -> dict[str, Any]:
     labels = ids.masked_fill(weights == 0, -100)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels, "weights": weights}
 
-# %% ../../../nbs/reflection/learning/02_sft.ipynb #55516f64
+# %% ../../../nbs/reflection/learning/02_sft.ipynb #3f6b5ff9
 @dataclass(frozen=True)
 class Recipe:
     learning_rate: float
@@ -65,7 +65,7 @@ class Recipe:
 
 ACTIVATIONS = 7e7  # Tokens x width x layers in one piece.
 
-# %% ../../../nbs/reflection/learning/02_sft.ipynb #f715c1d3
+
 def sft_settings(model: Any, stream: Sequence[Example], recipe: Recipe) -> dict[str, Any]:
     """The arguments of TRL's `SFTConfig`."""
     lengths, config = [len(example.input_ids) for example in stream], model.config.get_text_config()

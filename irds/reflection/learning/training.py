@@ -38,7 +38,7 @@ def training_data(run: Run) -> list[Trajectory]:
         run.note(f"not trained on: {counted(reasons)}")
     return [weighted(item, run.settings.corrective_weight) for item in usable]
 
-# %% ../../../nbs/reflection/learning/09_training.ipynb #864aa844
+# %% ../../../nbs/reflection/learning/09_training.ipynb #c07a6432
 def _lessons(run: Run, tokenizer: Any, data: Sequence[Trajectory]) -> list[Lesson]:
     if lost := template_loses(run, data):
         problem = f"it would lose {lost}"
@@ -54,7 +54,9 @@ def _lessons(run: Run, tokenizer: Any, data: Sequence[Trajectory]) -> list[Lesso
 
 
 def _fitting(run: Run, model: Any, data: Sequence[Trajectory], lessons: Sequence[Lesson]) -> list[Lesson]:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**30
+    from irds.reflection.worlds.policy import context_of
+
+    context = context_of(model)
     too_long = [item for item, lesson in zip(data, lessons, strict=True) if len(lesson.anchored.input_ids) > context]
     if len(too_long) == len(data):
         raise IrdsError(f"{data[0].where}: every trajectory is longer than the model's context of {context:,} tokens")
@@ -90,10 +92,12 @@ def _inputs(run: Run) -> dict[str, Any]:
 RECORD = "anchored_training.json"
 sft_stage = Stage("sft", 1, _inputs, _build, lambda entry: (entry.folder, entry.json(RECORD)))
 
-# %% ../../../nbs/reflection/learning/09_training.ipynb #24d82f10
+# %% ../../../nbs/reflection/learning/09_training.ipynb #ad1479b2
 def check_model_folder(run: Run, out: Path) -> None:
     if out.exists() and out.resolve() == Path(run.settings.model or "").expanduser().resolve():
         raise IrdsError(f"{out} is the model to be trained, and will not be written; choose another place")
+    if out.resolve().is_relative_to(run.store.resolve()):  # A stored model looks just like an earlier copy.
+        raise IrdsError(f"{out} is inside the store, and will not be written; choose another place")
     if out.exists() and not (out.is_dir() and ((out / RECORD).exists() or not any(out.iterdir()))):
         raise IrdsError(f"{out} already holds something else; name a new or empty folder")
     if not next(parent for parent in out.resolve().parents if parent.exists()).is_dir():

@@ -4,19 +4,20 @@
 
 # %% auto #0
 __all__ = ['SMALL_TEMPLATE', 'PIECE', 'word_tokenizer', 'blank_model', 'Stream', 'render', 'between_replies', 'command_guide',
-           'ModelPolicy']
+           'context_of', 'fitted', 'ModelPolicy']
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #14700e7c
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #c91d84f9
 import re
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...engines.interface import Request, Sampling
+from ...engines.interface import Past, Request, Sampling
 from ...engines.local import sample, stop_tokens
 from ...engines.prompts import Prompting, encode_prompt
 from ..trajectories import Message
@@ -62,13 +63,14 @@ def blank_model(texts: Sequence[str], width: int = 64, seed: int = 0) -> tuple[A
         torch.manual_seed(seed)
         return LlamaForCausalLM(LlamaConfig.from_dict({**config, "max_position_embeddings": 4096})).eval(), tokenizer
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #c6ee9bd1
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #af58ff73
 @dataclass
 class Stream:
     """An attempt's tokens, and for each the turn that drew it, or -1 if it was given."""
 
     ids: list[int] = field(default_factory=list)
     turns: list[int] = field(default_factory=list)
+    past: Past = field(default_factory=Past, repr=False)
 
     def add(self, ids: Sequence[int], turn: int = -1) -> None:
         self.ids += ids
@@ -104,7 +106,17 @@ def command_guide(tokenizer: Any, commands: Sequence[list[int]], is_acting: bool
 
     return guide
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #3b12e15b
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #e5c0ab00
+def context_of(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**30
+
+
+def fitted(ids: list[int], model: Any, max_new_tokens: int) -> list[int]:
+    if (room := (context := context_of(model)) - max_new_tokens) < 8:
+        raise IrdsError(f"max_new_tokens leaves no room in the model's context of {context:,} tokens; lower it")
+    return ids if len(ids) <= room else ids[: room // 2] + ids[room // 2 - room :]
+
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #83c24c61
 @dataclass
 class ModelPolicy:
     model: Any
@@ -120,12 +132,6 @@ class ModelPolicy:
             self._encoded[text] = self.tokenizer.encode(text, add_special_tokens=False)
         return self._encoded[text]
 
-    def _fitted(self, ids: list[int]) -> list[int]:
-        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 2**30
-        if (room := context - self.sampling.max_new_tokens) < 8:
-            raise IrdsError(f"max_new_tokens leaves no room in the model's context of {context:,} tokens; lower it")
-        return ids if len(ids) <= room else ids[: room // 2] + ids[room // 2 - room :]
-
     def _stream(self, attempt: Attempt) -> Stream:
         """The attempt's tokens, brought up to where it is to write."""
         if stream := attempt.memory.get("stream"):
@@ -140,15 +146,15 @@ class ModelPolicy:
 
     def _request(self, turn: Turn) -> Request:
         attempt, game = turn
-        ids, seeds = self._fitted(self._stream(attempt).ids), [seed_of(attempt.seed, len(attempt.actions))]
+        ids = fitted(self._stream(attempt).ids, self.model, self.sampling.max_new_tokens)
+        seeds = [seed_of(attempt.seed, len(attempt.actions))]
         if not self.admissible_only:
-            return Request(ids, seeds)
+            return Request(ids, seeds, past=attempt.memory["stream"].past)
         commands = [[*self._ids(f" {command}"), self.tokenizer.eos_token_id] for command in game.commands()]
-        return Request(ids, seeds, lambda: command_guide(self.tokenizer, commands, self.plain))
+        new_guide = partial(command_guide, self.tokenizer, commands, self.plain)
+        return Request(ids, seeds, new_guide, past=attempt.memory["stream"].past)
 
-    def _draw(
-        self, attempts: Sequence[Attempt], requests: Sequence[Request], start: str
-    ) -> list[tuple[str, list[int]]]:
+    def _draw(self, attempts: Sequence[Attempt], requests: Sequence[Request], start: str) -> list[tuple[str, Any]]:
         stops, replies = stop_tokens(self.model, self.tokenizer), []
         drawn = sample(self.model, self.tokenizer, requests, self.sampling)
         for attempt, request, [reply] in zip(attempts, requests, drawn, strict=True):
@@ -170,9 +176,8 @@ class ModelPolicy:
         requests = []
         for attempt, question in zip(attempts, questions, strict=True):
             *earlier, last = attempt.messages
-            prompt = render(
-                self.tokenizer, [*earlier, {**last, "content": f"{last['content']}\n{question}"}], self.thinking
-            )
-            ids = encode_prompt(prompt, self.tokenizer) + self._ids(start)
-            requests.append(Request(self._fitted(ids), [seed_of(attempt.seed, question)]))
+            asked = [*earlier, {**last, "content": f"{last['content']}\n{question}"}]
+            ids = encode_prompt(render(self.tokenizer, asked, self.thinking), self.tokenizer) + self._ids(start)
+            ids = fitted(ids, self.model, self.sampling.max_new_tokens)
+            requests.append(Request(ids, [seed_of(attempt.seed, question)]))
         return [text.removeprefix(start) for text, _ in self._draw(attempts, requests, start)]
