@@ -28,7 +28,7 @@ from ..runs.run import Run
 from ..runs.settings import load_settings
 from ..runs.store import json_bytes, write_atomically
 
-# %% ../../nbs/reflection/17_api.ipynb #ce092dfd
+# %% ../../nbs/reflection/17_api.ipynb #f9667e2d
 Place = str | os.PathLike[str]
 Logs = Place | Sequence[Place]
 
@@ -71,7 +71,7 @@ def _report(run: Run, curated: bool, copy: Path | None) -> Path:
         write_atomically(copy, page.read_bytes())
     return copy or page
 
-
+# %% ../../nbs/reflection/17_api.ipynb #7e562388
 def profile(logs: Logs, out: Place, report: Place | None = None, profile: str | None = None, **settings: Any) -> Result:
     """Write each trajectory of the logs with its tokens, RTBE and spans."""
     out, report = _paths(out, report)
@@ -151,7 +151,7 @@ def train(
     numbers = {label: f"{facts[key]:,}" for label, key in summary.items()}
     return Result(numbers | loss, {"Run": run.folder, "Model": copy or folder})
 
-# %% ../../nbs/reflection/17_api.ipynb #b83394fd
+# %% ../../nbs/reflection/17_api.ipynb #52d8ebb5
 def _named(method: Logs | Mapping[str, Logs]) -> dict[str, list[str]]:
     if isinstance(method, Mapping):
         return {name: _sources(logs) for name, logs in method.items()}
@@ -173,9 +173,7 @@ def compare(method: Logs | Mapping[str, Logs], baseline: Logs, out: Place, **set
     check_outputs(run, [out])
 
     def read(paths: list[str]) -> Any:
-        side = Run(run.settings.model_copy(update={"logs": tuple(paths)}))
-        side.note = run.note  # type: ignore[method-assign]
-        return run_logs(side)
+        return run_logs(run.variant("side", logs=tuple(paths)))
 
     with run.checking():
         results = compare_logs(run, {name: read(paths) for name, paths in methods.items()}, read(_sources(baseline)))

@@ -132,7 +132,7 @@ def reflective_runs(found: Sequence[Sentence], chances: Sequence[float], acts: b
                 check_end = _check_end(found, flags, index)
     return runs
 
-# %% ../../nbs/reflection/06_classifier.ipynb #381e349e
+# %% ../../nbs/reflection/06_classifier.ipynb #2890d1d5
 def _with_fix(found: Sequence[Sentence], run: list[int], taken: set[int]) -> list[int]:
     after = run[-1] + 1
     if after == len(found) or after in taken or found[after].opens_paragraph:
@@ -175,7 +175,7 @@ def _spans(trajectory: Trajectory, found: list[Sentence], runs: list[list[int]],
                 spans.append(found[indices[0]].span(kind, found[indices[-1]].end))
     return sorted(spans, key=lambda span: (span.message, span.field != "reasoning_content", span.field, span.start))
 
-
+# %% ../../nbs/reflection/06_classifier.ipynb #61e722b6
 def find_spans(trajectories: Sequence[Trajectory], classifier: Classifier) -> int:
     """Give each trajectory its spans. Returns how many passages were not judged, since they are not English."""
     readings = [read_sentences(trajectory) for trajectory in trajectories]

@@ -24,7 +24,7 @@ def causal_strength(attempts: Sequence[tuple[bool, bool]]) -> float:
     rates = [(counts[side, True] + 1) / (counts[side, True] + counts[side, False] + 2) for side in (True, False)]
     return round(max(0.0, rates[0] - rates[1]), 4)
 
-# %% ../../nbs/reflection/07_contrast.ipynb #7cec3b2f
+# %% ../../nbs/reflection/07_contrast.ipynb #0b8e3d51
 GROUP_SAMPLE = 16  # Of each outcome, so that time stays linear when one task has thousands of attempts.
 
 
@@ -58,7 +58,7 @@ def _doings(trajectory: Trajectory) -> dict[str, tuple[int, int]]:
                 pieces += [(index, start, text[start:end]) for start, end in zip(starts, ends, strict=True)]
     return {term: (message, offset) for message, offset, text in pieces for term in terms(text)}
 
-
+# %% ../../nbs/reflection/07_contrast.ipynb #9d27f17d
 @lru_cache(maxsize=2**12)
 def _fix_terms(text: str) -> frozenset[str]:
     """The terms that set a diagnosis's fix apart from its cause."""

@@ -43,7 +43,7 @@ def sentences(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
             yield stop - len(piece.lstrip()), start + len(piece.rstrip())
         start = following
 
-# %% ../../nbs/reflection/03_passages.ipynb #79a6d4cd
+# %% ../../nbs/reflection/03_passages.ipynb #b57dc1e3
 @dataclass(frozen=True)
 class Passage:
     message: int
@@ -84,7 +84,7 @@ def _scan(text: str, index: int, name: str, open_until: int, is_final: bool) -> 
         elif not label and start < open_until:
             yield Passage(index, name, start, min(end, open_until))
 
-
+# %% ../../nbs/reflection/03_passages.ipynb #fde34eaf
 def _open_until(trajectory: Trajectory, index: int) -> int:
     content = trajectory.messages[index]["content"]
     if visible_from(content) or trajectory.messages[index].get("reasoning_content"):

@@ -129,7 +129,7 @@ def scores(trajectory: Trajectory) -> dict[str, float]:
         "diagnoses_per_1k": 1000 * len(credit) / total,
     }
 
-# %% ../../nbs/reflection/10_profile.ipynb #e1293ae3
+# %% ../../nbs/reflection/10_profile.ipynb #87dab3c0
 @per_run
 def run_logs(run: Run) -> list[Trajectory]:
     settings = run.settings
@@ -152,7 +152,7 @@ def run_classifier(run: Run) -> Classifier:
         classifier.encoder = stored_encoder(run, classifier.sae)
     return classifier
 
-
+# %% ../../nbs/reflection/10_profile.ipynb #9c73cec8
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
     trajectories, classifier, unjudged = run_logs(run), run_classifier(run), 0
     with progress("profile", len(trajectories), "trajectory") as bar:

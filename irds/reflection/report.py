@@ -23,7 +23,7 @@ from .trajectories import Trajectory, acting_calls, call_text, fields
 from ..runs.html import render_page
 from ..runs.run import Run, per_run
 
-# %% ../../nbs/reflection/16_report.ipynb #99761243
+# %% ../../nbs/reflection/16_report.ipynb #3088ce25
 @per_run
 def reported(run: Run) -> tuple[list[Trajectory], pd.DataFrame]:
     whole = [item for item in profiled(run) if not item.extra.get("notes_only")] or profiled(run)
@@ -59,7 +59,7 @@ def distribution(rtbe: Any) -> dict[str, float]:
     shares = {f"{low:g} to {high:g}": float(((rtbe > low) & (rtbe <= high)).mean()) for low, high in pairwise(edges)}
     return {"0": float((rtbe == 0).mean()), **shares}
 
-
+# %% ../../nbs/reflection/16_report.ipynb #c7369cc1
 def costly_regions(trajectories: Sequence[Trajectory], count: int = 10) -> list[dict[str, Any]]:
     """The turns that spend the most tokens on reflection that diagnoses nothing."""
     wasted: Counter[tuple[int, int]] = Counter()
