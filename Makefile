@@ -12,12 +12,18 @@ test: lint sync notebooks pytest
 jupyter: .venv/installed
 	jupyter lab nbs
 
+# Builds the site into _docs/. Without the check, nbdev would try to install Quarto with sudo.
+docs: .venv/installed
+	@command -v quarto > /dev/null || { echo "make docs needs Quarto on the PATH: see https://quarto.org"; exit 1; }
+	nbdev-docs
+
 # After editing a notebook: format it, strip its volatile metadata, and write irds/ again.
 export: .venv/installed
 	ruff format .
 	nbdev-clean
 	rm -rf irds
 	nbdev-export
+	python -c "from irds.runs.reference import settings_page; print(settings_page())" > docs/settings.md
 
 lint: .venv/installed
 	ruff check .

@@ -20,7 +20,7 @@ from subset_quality import POOLS, RECORDED, counted_run
 from irds.clustering import motif_stage
 from irds.data.signal import Counts
 from irds.engines.models import frozen_model, run_model
-from irds.motifs.allocation import allocate
+from irds.motifs.allocation import allocate, with_length
 from irds.pool import eligible, run_pool
 from irds.rollouts import grade_rollouts, live_chance, rollout_stage, tally
 from irds.runs.cli import parse_overrides
@@ -32,7 +32,7 @@ from irds.selection import run_design, selection_stage
 ARMS = {
     "Uniform, fixed prior": (GREY, (4, 8)),
     "Uniform, learned prior": (ORANGE, (4, 8)),
-    "Adaptive": (BLUE, (2.5, 3, 4, 6)),
+    "Adaptive": (BLUE, (3, 4, 5)),
 }
 
 
@@ -40,6 +40,7 @@ def recorded_lines(draws, settings):
     pool = pd.read_parquet(POOLS / "math_train.parquet")
     run = counted_run(pool, np.zeros(len(pool), int), 1500, "irds", 0, settings)
     design, rows = run_design(run), run_pool(run).rows[eligible(run)]
+    clues = with_length(design.coordinates, [run_pool(run).texts[index] for index in eligible(run)])
     for model, column in RECORDED.items():
         rates = pool[column].to_numpy()[rows]
         for draw in draws:
@@ -51,13 +52,12 @@ def recorded_lines(draws, settings):
 
             for arm, mean in ((arm, mean) for arm, (_, means) in ARMS.items() for mean in means):
                 everyone = np.ones(len(rates), bool)
-                outcomes = (
-                    allocate(design.coordinates, everyone, mean, measure)
-                    if arm == "Adaptive"
-                    else measure(everyone * mean)
-                )
+                adapts = arm == "Adaptive"
+                counts = Counts(*(allocate(clues, everyone, mean, measure) if adapts else measure(everyone * mean)))
                 prior = design.settings.model_copy(update={"prior": "fixed" if "fixed" in arm else "learned"})
-                picks = replace(design, settings=prior, counts=Counts(*outcomes)).picks(1500).indices
+                picks = (
+                    replace(design, settings=prior, counts=counts, clues=clues if adapts else None).picks(1500).indices
+                )
                 live = live_chance(rates[picks]).mean()
                 yield {"recorded_model": model, "arm": arm, "rollouts": mean, "draw": draw, "live_share": live}
 

@@ -1,69 +1,114 @@
-"""Time whole commands, from the start of the process, with an empty store.
+"""Time every command at three sizes, from the start of its process, and the same call in a warm process.
 
-python benchmarks/commands.py
+python benchmarks/commands.py [--sizes 1000 10000 100000] [--only WORD...] [--folder KEEP_HERE]
+
+Pools are GSM8K's problems, repeated with other numbers. The model is the toy, so these times are irds's own work;
+model_stages.py has a real model's. Logs have a tenth as many trajectories as the pool has problems, and training and
+play a fiftieth.
 """
 
+import argparse
+import contextlib
+import io
+import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
+from race import DATA, in_new_process
 
-from irds.pool import read_pool
-
-DATA = Path(os.environ.get("IRDS_DATA", "../shared/data")).resolve()
-MATH = DATA / "pools" / "math_train.parquet"
-COUNTS = ["--pass-rate", "pass_rate_qwen25_1p5b_instruct", "--rollouts", "50", "--out", "subset.parquet"]
-IRDS = ["select", MATH, *COUNTS, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--report", "report.html"]
+COUNTS = "--successes wins --rollouts 8 --out subset.parquet"
+SELECT = f"select pool.parquet {COUNTS} --model ../model -p problem_tokens=32 -p sae_width=1024 -p sae_steps=300"
 COMMANDS = {
-    "--help": ["--help"],
-    "select, MATH train, budget 1,500": [*IRDS, "--budget", "1500"],
-    "the same again, budget 3,000": [*IRDS, "--budget", "3000"],
-    "select --method band, MATH train": ["select", MATH, *COUNTS, "--method", "band", "--budget", "1500"],
-    "check, MATH train against MATH500": ["check", MATH, "--against", DATA / "benchmarks" / "math500.jsonl"],
-    "check, 1.8 million rows of Parquet": ["check", "copies.parquet"],
-    "check, 1.8 million rows of JSONL": ["check", "copies.jsonl"],
+    "check": "check pool.parquet",
+    "select --method band": f"select pool.parquet {COUNTS} --method band --budget 20%",
+    "select": f"{SELECT} --budget 20% --report report.html",
+    "select, another budget": f"{SELECT} --budget 10%",
+    "sweep, 4 cells, no training": "sweep toy -p pool=pool.parquet -p benchmarks= -p successes=wins -p rollouts=8"
+    " -g method=band,variance -g seed=0,1 --no-notebooks",
+    "evaluate, 4 files": "evaluate --arm a=0.parquet,1.parquet --arm b=2.parquet,3.parquet --on test.parquet",
+    "reflect profile": "reflect profile logs.jsonl --out profile.jsonl --tokenizer toy",
+    "reflect curate": "reflect curate logs.jsonl --out curated.jsonl --tokenizer toy",
+    "reflect fit": "reflect fit logs.jsonl --out fitted.safetensors -p tokenizer=toy",
+    "reflect compare": "reflect compare --method few.jsonl --baseline logs.jsonl --out result.json --tokenizer toy",
+    "reflect train": "reflect train few.jsonl --model ../model --epochs 0.1",
+    "reflect play": "reflect play errands --model ../model --out played.jsonl --tries 1 --tasks {few} -p max_new_tokens=4"
+    " -p max_turns=3 -p system_prompt=Go.",
 }
 
 
-def write_copies(folder):
-    """18,000 prompts in verl's layout, inside a long shared instruction, 100 times over."""
-    pools = [read_pool(path) for path in (MATH, DATA / "pools" / "gsm8k_train.jsonl")]
-    problems = [(pool.texts[index], pool.gold(index)) for pool in pools for index in range(len(pool))]
-    problems += [(f"{text} Then add {n}.", gold) for n, (text, gold) in enumerate(problems[: 18_000 - len(problems)])]
-    opening = "Work through the problem below with care, and end your reply with a line that gives the result alone."
-    frame = pd.DataFrame(
-        {
-            "data_source": "copies",
-            "prompt": [{"role": "user", "content": f"{opening}\n\n{text}\n\nDo not forget that last line."}],
-            "reward_model": {"ground_truth": gold, "style": "rule"},
-            "extra_info": {"index": f"{index:036}"},
-        }
-        for index, (text, gold) in enumerate(problems)
-    )
-    pq.write_table(pa.concat_tables([pa.Table.from_pandas(frame)] * 100), folder / "copies.parquet")
-    with (folder / "copies.jsonl").open("w") as file:
-        file.writelines([frame.to_json(orient="records", lines=True)] * 100)
+def write_model(folder):
+    from irds.engines.toy import train_toy
+
+    for part in train_toy():
+        part.save_pretrained(folder)
 
 
-def timed(arguments, folder):
-    start = time.perf_counter()
-    command = [Path(sys.executable).with_name("irds"), *arguments]
-    _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+def write_inputs(folder, size):
+    from irds.reflection.demo import demo_records
+
+    random, source = np.random.default_rng(size), pd.read_json(DATA / "pools" / "gsm8k_train.jsonl", lines=True)
+    texts = [re.sub(r"\d+", lambda _: str(random.integers(2, 999)), text) for text in np.resize(source.question, size)]
+    wins = random.binomial(8, random.beta(0.6, 0.6, size))
+    pool = pd.DataFrame({"problem": texts, "answer": random.integers(999, size=size).astype(str), "wins": wins})
+    pool.to_parquet(folder / "pool.parquet")
+    (test := pool.head(size // 10).drop_duplicates("problem")).to_parquet(folder / "test.parquet")
+    for seed in range(4):
+        replies = [[rf"\boxed{{{int(gold) + miss}}}" for miss in random.integers(2, size=8)] for gold in test.answer]
+        pd.DataFrame({"prompt": test.problem, "completions": replies}).to_parquet(folder / f"{seed}.parquet")
+    for name, records in {"logs": demo_records(size // 40), "few": demo_records(size // 50, 1, seed=1)}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def from_the_start(arguments, folder):
+    start, command = time.perf_counter(), [Path(sys.executable).with_name("irds"), *arguments]
+    with (folder / "errors.txt").open("w") as errors:
+        _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=errors, stderr=errors).pid, 0)
+    assert status == 0, (folder / "errors.txt").read_text()[-500:]
+    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 2**20:.1f} GB"
+
+
+def warm(commands, folder):
+    """As from Python or a notebook: the first pass pays for the imports, and the second has an empty store again."""
+    from irds.runs.cli import app
+
+    os.chdir(folder)
+    for store in ("first", "second"):
+        times = []
+        for arguments in commands:
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                start = time.perf_counter()
+                app([*arguments, "-p", f"runs_dir={store}"], standalone_mode=False)
+                times.append(f"{time.perf_counter() - start:.1f} s")
+    return times
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 10_000, 100_000])
+    parser.add_argument("--only", nargs="+", default=[""])
+    parser.add_argument("--folder", type=Path)
+    given = parser.parse_args()
+    chosen = {name: line for name, line in COMMANDS.items() if any(word in name for word in given.only)}
     with tempfile.TemporaryDirectory() as scratch:
-        with ProcessPoolExecutor(1) as other:  # A child's peak memory starts at its parent's, so this one stays small.
-            other.submit(write_copies, Path(scratch)).result()
-        for label, arguments in COMMANDS.items():
-            seconds, gigabytes = timed(arguments, scratch)
-            print(f"| {label} | {seconds:.1f} s | {gigabytes:.1f} GB |", flush=True)
+        home = (given.folder or Path(scratch)).resolve()
+        in_new_process(
+            write_model, home / "model"
+        )  # A child's peak memory starts at its parent's, so this one stays small.
+        for size in given.sizes:
+            (folder := home / str(size)).mkdir()
+            in_new_process(write_inputs, folder, size)
+            commands = [line.format(few=size // 50).split() for line in chosen.values()]
+            again = in_new_process(warm, commands, folder) if size == given.sizes[0] else [None] * len(commands)
+            for name, arguments, seconds in zip(chosen, commands, again, strict=True):
+                print(
+                    f"{size:,} | {name} | {from_the_start(arguments, folder)}",
+                    f"| warm {seconds}" * bool(seconds),
+                    flush=True,
+                )

@@ -71,7 +71,7 @@ def gradient_block(gradients: NDArray[np.float32], coordinates: NDArray[np.float
     """Unit gradients, less their mean and all that the motif coordinates predict."""
     return residual(unit_rows(gradients), np.c_[np.ones(len(coordinates)), coordinates])
 
-# %% ../nbs/07_gradients.ipynb #9865b155
+# %% ../nbs/07_gradients.ipynb #637f8f88
 def prompt_ids(run: Run, turns: Turns) -> list[int]:
     tokenizer = frozen_tokenizer(run_model(run))
     return encode_prompt(Prompting.of(run).render(turns, tokenizer), tokenizer)
@@ -81,6 +81,7 @@ def gold_example(run: Run, problem: int) -> Example:
     """The problem's prompt, answered with its gold. A very long prompt keeps its end, where the question usually is."""
     problems, tokenizer = run_pool(run), frozen_tokenizer(run_model(run))
     stated = problems.gold(problem) if run.settings.prefill else rf"\boxed{{{problems.gold(problem)}}}"
+    stated = " " * run.settings.prefill[-1:].isalnum() + stated  # After "The answer is", the answer is a new word.
     reply = [*tokenizer.encode(stated, add_special_tokens=False)[:256], tokenizer.eos_token_id]
     return Example(problem, prompt_ids(run, problems.turns[problem])[-run.settings.max_prompt_tokens :], reply)
 
@@ -103,7 +104,7 @@ def _examples(run: Run) -> Iterator[list[Example]]:
                 if (index, number) in advantages
             ]
 
-# %% ../nbs/07_gradients.ipynb #3056c9d3
+# %% ../nbs/07_gradients.ipynb #b3394d7d
 def sketch(frozen: Frozen, examples: Sequence[Example], size: int, seed: int) -> NDArray[np.float32]:
     return projected_gradients(frozen.model, examples, *random_signs(frozen.model, size, seed))
 
@@ -139,4 +140,4 @@ def _inputs(run: Run) -> dict[str, Any]:
     }
 
 
-gradient_stage = Stage("gradients", 1, _inputs, _build, lambda entry: entry.arrays("totals.safetensors")["gradients"])
+gradient_stage = Stage("gradients", 2, _inputs, _build, lambda entry: entry.arrays("totals.safetensors")["gradients"])

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['KEPT_WHEN_TRIED', 'Refresher', 'outcomes', 'refresh_during']
 
-# %% ../nbs/14_refresh.ipynb #89354bbc
-from collections.abc import Collection, Sequence
+# %% ../nbs/14_refresh.ipynb #1036e453
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from .data.signal import Counts
 from .runs.messages import IrdsError
 from .selection import Design
 
-# %% ../nbs/14_refresh.ipynb #f3437d5c
+# %% ../nbs/14_refresh.ipynb #457885a9
 KEPT_WHEN_TRIED = 0.15
 
 
@@ -28,11 +28,10 @@ class Refresher:
     def __init__(self, design: Design, problems: NDArray[np.intp], size: int) -> None:
         self.design, self.problems, self.size = design, problems, size
 
-    def reselect(self, groups: pd.DataFrame, count: int | None = None, busy: Collection[int] = ()) -> list[int]:
+    def reselect(self, groups: pd.DataFrame, count: int | None = None) -> list[int]:
         """Take in the groups since the last call, as (problem, successes, rollouts), and give the next picks.
 
         With a `count` below the subset's size, that share of a pass has gone by, and that many are picked.
-        The `busy` problems are about to be tried anyway, so they come last.
         """
         count = min(count or self.size, self.size)
         new = groups.groupby("problem")[["successes", "rollouts"]].sum().reindex(self.problems, fill_value=0)
@@ -40,8 +39,7 @@ class Refresher:
         kept = np.where(new["rollouts"] > 0, KEPT_WHEN_TRIED, untried)
         updated: list[Any] = [kept * getattr(old, name) + new[name].to_numpy() for name in new]
         self.design = replace(self.design, counts=Counts(*updated))
-        picks = self.problems[self.design.picks(min(count + len(busy), len(self.problems))).indices].tolist()
-        return sorted(picks, key=lambda problem: problem in busy)[:count]
+        return list(self.problems[self.design.picks(count).indices].tolist())
 
 # %% ../nbs/14_refresh.ipynb #e8bb56c1
 def outcomes(problems: Sequence[int], rewards: NDArray[Any], threshold: float | None) -> pd.DataFrame:
@@ -52,26 +50,24 @@ def outcomes(problems: Sequence[int], rewards: NDArray[Any], threshold: float | 
     won = rewards >= (1 if threshold is None else threshold)
     return pd.DataFrame({"problem": problems, "successes": won, "rollouts": 1})[graded]
 
-# %% ../nbs/14_refresh.ipynb #05f1e4ba
+# %% ../nbs/14_refresh.ipynb #ee3028bb
 def refresh_during(trainer: Any, refresher: Refresher, picks: Sequence[int], reward: int = 0) -> None:
     """Add the callback to a `GRPOTrainer`. Problems are rows of its dataset; `reward` is the verifier's place."""
     from accelerate.utils import gather_object
     from datasets import Dataset
     from transformers import TrainerCallback
 
-    pool, collate, score = trainer.train_dataset, trainer.data_collator, trainer._calculate_rewards
+    pool, roll_out, score = trainer.train_dataset, trainer._generate_and_score_completions, trainer._calculate_rewards
     settings, random, seen = refresher.design.settings, np.random.default_rng(trainer.args.seed), []
     prompts = trainer.args.generation_batch_size // trainer.num_generations
     every, sitters = settings.refresh_every, random.permutation(picks).tolist()
 
-    upcoming: list[int] = []  # The data loader is one batch ahead of the trainer.
-
     def seated(batch: list[dict[str, Any]]) -> Any:
         if "irds_seat" not in batch[0]:  # It is from the evaluation set.
-            return collate(batch)
-        upcoming[:] = [sitters[row["irds_seat"] % len(sitters)] for row in batch]
-        rows = {number: {**pool[number], "irds_row": number} for number in set(upcoming)}
-        return collate([dict(rows[number]) for number in upcoming])
+            return roll_out(batch)
+        numbers = [sitters[row["irds_seat"] % len(sitters)] for row in batch]
+        rows = {number: {**pool[number], "irds_row": number} for number in set(numbers)}
+        return roll_out([dict(rows[number]) for number in numbers])
 
     def scored(inputs: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
         rewards = score(inputs, *args, **kwargs)
@@ -83,11 +79,11 @@ def refresh_during(trainer: Any, refresher: Refresher, picks: Sequence[int], rew
     class Reselect(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
             if len(seen) >= every and state.global_step < state.max_steps:
-                chosen = refresher.reselect(pd.concat(seen), every * prompts, set(gather_object(upcoming)))
+                chosen = refresher.reselect(pd.concat(seen), every * prompts)
                 sitters[:] = random.permutation(chosen).tolist()
                 seen.clear()
 
     trainer.train_dataset = Dataset.from_dict({"irds_seat": range(len(picks))})
     trainer.shuffle_dataset = trainer.args.remove_unused_columns = False
-    trainer.data_collator, trainer._calculate_rewards = seated, scored
+    trainer._generate_and_score_completions, trainer._calculate_rewards = seated, scored
     trainer.add_callback(Reselect())

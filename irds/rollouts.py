@@ -7,7 +7,7 @@ __all__ = ['MAX_TRUNCATED', 'rollout_stage', 'live_chance', 'grade_rollouts', 't
            'to_sample', 'grading_inputs', 'is_adaptive', 'samples_per_problem', 'stored_completions', 'count_inputs',
            'count_table', 'run_counts']
 
-# %% ../nbs/02_rollouts.ipynb #1b2dbcb0
+# %% ../nbs/02_rollouts.ipynb #71f8acd8
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -21,7 +21,7 @@ from .data.signal import Counts, Kind, column_counts
 from .engines.bank import DEFAULT_MAX_NEW_TOKENS, FIRST_SHARD, bank_key, completions, prompt_keys
 from .engines.models import ModelSource, release_model, sampled_model
 from .grading.rewards import Reply, grade_replies, grader_key
-from .motifs.allocation import Outcomes, allocate
+from .motifs.allocation import Outcomes, allocate, with_length
 from .pool import Pool, eligible, has_own_reward, originals, run_pool
 from .runs.messages import IrdsError
 from .runs.run import Run, Stage, per_run
@@ -33,7 +33,7 @@ def live_chance(pass_rate: ArrayLike, group_size: int = 8) -> NDArray[np.float64
     p = np.asarray(pass_rate, dtype=np.float64)
     return 1 - p**group_size - (1 - p) ** group_size
 
-# %% ../nbs/02_rollouts.ipynb #c6451c3f
+# %% ../nbs/02_rollouts.ipynb #d97d2844
 MAX_TRUNCATED = 0.2
 
 
@@ -82,9 +82,10 @@ def tally(verdicts: pd.DataFrame) -> pd.DataFrame:
 
 
 def describe_rollouts(verdicts: pd.DataFrame) -> str:
+    rate = verdicts.groupby("problem")["correct"].mean().mean()  # Each problem counts once, whatever its rollouts.
     skipped = verdicts["problem"][verdicts["tokens"] == 0].nunique()
     return (
-        f"{len(verdicts):,} rollouts, {verdicts['correct'].mean():.1%} right, "
+        f"{len(verdicts):,} rollouts, {rate:.1%} right, "
         f"{verdicts['truncated'].mean():.1%} cut off, "
         f"{verdicts['correct'].isna().sum():,} ungraded (verifier failures)"
         + (f"; {skipped:,} prompts were too long for the model's context" if skipped else "")
@@ -136,7 +137,7 @@ def grading_inputs(run: Run, source: ModelSource, problems: Pool, indices: Seque
     asked = digest([prompt_keys(run, problems, indices), [problems.gold(index) for index in indices]])
     return [bank_key(run, source), asked, grader_key(run)]
 
-# %% ../nbs/02_rollouts.ipynb #cfbc9678
+# %% ../nbs/02_rollouts.ipynb #05f28aa6
 def is_adaptive(run: Run) -> bool:
     if run.settings.allocation:
         return run.settings.allocation == "adaptive"
@@ -161,7 +162,8 @@ def _allocated(run: Run) -> pd.DataFrame:
         sampled = tally(rounds[0]).reindex(usable, fill_value=0)
         return given.successes + sampled["successes"].to_numpy(), given.rollouts + sampled["rollouts"].to_numpy()
 
-    allocate(run_motifs(run).coordinates, np.isin(usable, to_sample(run)), samples_per_problem(run), measure)
+    clues = with_length(run_motifs(run).coordinates, [run_pool(run).texts[index] for index in usable])
+    allocate(clues, np.isin(usable, to_sample(run)), samples_per_problem(run), measure)
     return rounds[0].sort_values(["problem", "sample"], ignore_index=True)
 
 # %% ../nbs/02_rollouts.ipynb #30055ed1

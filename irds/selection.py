@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_FORM', 'selection_stage', 'ridge_for', 'Design', 'run_design', 'greedy_logdet', 'greedy_picks']
 
-# %% ../nbs/08_selection.ipynb #e91f9217
+# %% ../nbs/08_selection.ipynb #b49b9e9a
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,15 +17,16 @@ from numpy.typing import NDArray
 from .baselines import SELECTORS, Selector, checked_picks, selector, subset_size
 from .core.greedy import Array, Indices, Picks, greedy_logdet, greedy_picks
 from .data.signal import Counts
+from .motifs.allocation import with_length
 from .motifs.prior import learned_trainability
 from .pool import eligible, run_pool, screening
-from .rollouts import count_inputs, run_counts
+from .rollouts import count_inputs, is_adaptive, run_counts, to_sample
 from .runs.run import Run, Stage, per_run
 from .runs.settings import Settings
 from .runs.store import Entry, digest
 from .weighting import design_vectors, difficulty, metric, trainability
 
-# %% ../nbs/08_selection.ipynb #eb556da9
+# %% ../nbs/08_selection.ipynb #b54eb024
 _all_ = ["greedy_logdet", "greedy_picks"]
 
 
@@ -42,11 +43,13 @@ class Design:
     counts: Counts
     signatures: NDArray[Any] | None = None
     gradients: NDArray[Any] | None = None
+    clues: NDArray[Any] | None = None  # What the prior is learned from, if not from the coordinates alone.
 
     @cached_property
     def trainability(self) -> Array:
         outcomes, is_learned = (self.counts.successes, self.counts.rollouts), self.settings.prior == "learned"
-        r = learned_trainability(self.coordinates, *outcomes) if is_learned else trainability(*outcomes)
+        clues = self.coordinates if self.clues is None else self.clues
+        r = learned_trainability(clues, *outcomes) if is_learned else trainability(*outcomes)
         return np.asarray(r**self.settings.trainability_power)
 
     @cached_property
@@ -60,7 +63,7 @@ class Design:
     def among(self, rows: Indices) -> "Design":
         """The same design on some of the problems."""
         ridge = self.settings.ridge and self.settings.ridge * len(rows) / len(self.coordinates)
-        optional = (None if part is None else part[rows] for part in (self.signatures, self.gradients))
+        optional = (None if part is None else part[rows] for part in (self.signatures, self.gradients, self.clues))
         return Design(
             self.settings.model_copy(update={"ridge": ridge}), self.coordinates[rows], self.counts[rows], *optional
         )
@@ -70,7 +73,7 @@ class Design:
         vectors = design_vectors(self.coordinates, self.trainability, self.metric, power, self.gradients)
         return greedy_picks(vectors, size, ridge_for(self.settings, size, self.coordinates.shape[1]), self.signatures)
 
-# %% ../nbs/08_selection.ipynb #a8802887
+# %% ../nbs/08_selection.ipynb #5f8ddaa3
 PAPER_FORM = {"prior": "fixed", "twin_discount": False, "trainability_power": 1.0, "ridge_scale": 5.0}
 
 
@@ -113,7 +116,9 @@ def run_design(run: Run) -> Design:
 
     settings, z = _form(run), coordinates(run, run.settings.coordinates)
     second = settings.gradient_weight * gradient_block(gradient_stage(run), z) if settings.gradient_weight else None
-    return Design(settings, z, run_counts(run), run_motifs(run).signatures if settings.twin_discount else None, second)
+    signatures, texts = run_motifs(run).signatures if settings.twin_discount else None, run_pool(run).texts
+    clues = with_length(z, [texts[index] for index in eligible(run)]) if to_sample(run) and is_adaptive(run) else None
+    return Design(settings, z, run_counts(run), signatures, second, clues)
 
 
 def _irds(run: Run, size: int) -> Picks:

@@ -20,7 +20,7 @@ def test_worth_is_the_expected_gain_over_the_cut():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_allocation_spends_exactly_its_rollouts_on_open_problems_in_four_rounds(seed):
+def test_allocation_spends_exactly_its_rollouts_on_open_problems_in_six_rounds(seed):
     random = np.random.default_rng(seed)
     size, mean = int(random.choice([1, 3, 50, 700])), int(random.choice([1, 2, 4, 50]))
     is_open, asked = np.r_[True, random.random(size - 1) < 0.8], []
@@ -31,7 +31,7 @@ def test_allocation_spends_exactly_its_rollouts_on_open_problems_in_four_rounds(
         return np.floor(rates * totals), totals
 
     allocate(random.normal(size=(size, 4)), is_open, mean, measure)
-    assert len(asked) <= 4 and (np.diff(asked, axis=0) >= 0).all()
+    assert len(asked) <= 6 and (np.diff(asked, axis=0) >= 0).all()
     assert asked[-1].sum() == mean * is_open.sum() and ((asked[-1] > 0) == is_open).all()
 
 

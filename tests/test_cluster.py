@@ -16,6 +16,7 @@ from irds.training import training_stage
 def two_nodes(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only.
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Or on a busy machine the workers would hardly run.
     ray = pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
@@ -53,6 +54,13 @@ def test_two_nodes_give_the_picks_of_one_process_though_a_worker_and_a_node_are_
     assert lost == ["completions", "activations"] and spread.indices == alone.indices
     scores = [pd.read_parquet(each.folder / "scores.parquet") for each in (alone, spread)]
     pd.testing.assert_frame_equal(*scores, rtol=1e-3)
+
+
+def test_cells_side_by_side_give_the_same_table(toy):
+    profile, grid = toy.pop("profile"), {"method": ["random", "length"], "budget": [20, 5000]}
+    alone, together = (irds.sweep(profile, grid, jobs=jobs, **toy).table for jobs in (1, 2))
+    assert together.status.tolist() == ["done", "failed"] * 2
+    pd.testing.assert_frame_equal(alone, together)
 
 
 def test_two_processes_train_the_weights_that_one_does(toy, toy_folder):

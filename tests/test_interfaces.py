@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 import irds
+import irds.runs.reference
 from irds.runs.messages import IrdsError
 from irds.runs.run import notebook_run
 from irds.runs.settings import Settings, load_settings
@@ -114,5 +115,6 @@ def test_no_lesson_variable_can_overwrite_a_setting(path):
 
 
 def test_the_manual_lists_every_setting():
+    assert (ROOT / "docs" / "settings.md").read_text().strip() == irds.runs.reference.settings_page(), "run make export"
     listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(Settings.model_fields)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import irds
 from irds import activations, training
 from irds.engines import bank
-from irds.engines.interface import Request, Sampling
+from irds.engines.interface import Past, Request, Sampling
 from irds.engines.local import sample
 from irds.engines.models import frozen_model
 from irds.evaluation import evaluate
@@ -49,6 +49,20 @@ def random_model(request):
         **sizes,
     )
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def test_a_remembered_past_changes_the_work_and_not_the_samples(random_model, toy_folder):
+    tokenizer, random = transformers.AutoTokenizer.from_pretrained(toy_folder), np.random.default_rng(0)
+    talks, pasts, fed = [[2, 3, 4, 5] * size for size in (1, 5, 3)], [Past() for _ in range(3)], []
+    for turn in range(4):
+        talks[2][0] = 1 + turn // 2  # Once, a prompt does not continue its past.
+        expected = sample(random_model, tokenizer, [Request(talk, [turn, 9]) for talk in talks], Sampling(3))
+        requests = [Request(talk, [turn, 9], past=past) for talk, past in zip(talks, pasts, strict=True)]
+        with random_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].shape[1])):
+            fed.clear()
+            assert sample(random_model, tokenizer, requests, Sampling(3)) == expected
+        talks = [talk + random.integers(1, 12, size=random.integers(1, 5)).tolist() for talk in talks]
+    assert (max(fed) < 5) == (random_model.config.model_type in ("llama", "qwen3"))
 
 
 @pytest.mark.parametrize("opening", [[], [3, 4, 5]])

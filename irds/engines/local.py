@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['draw_tokens', 'stop_tokens', 'schema_guide', 'cache_bytes_per_token', 'sample']
 
-# %% ../../nbs/engines/05_local.ipynb #166b6a75
+# %% ../../nbs/engines/05_local.ipynb #3d1a3cdc
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .cache import run_prompts
-from .interface import Advance, Completion, Groups, Guide, Request, Sampling, regroup
+from .interface import Advance, Completion, Groups, Guide, Past, Request, Sampling, regroup
 
 # %% ../../nbs/engines/05_local.ipynb #45f7017a
 def draw_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
@@ -55,12 +56,13 @@ def schema_guide(model: Any, tokenizer: Any, schema: dict[str, Any]) -> Guide:
 
     return guide
 
-# %% ../../nbs/engines/05_local.ipynb #ef17da9d
+# %% ../../nbs/engines/05_local.ipynb #5cc663b5
 @torch.inference_mode()
 def _sample_batch(
     model: Any, tokenizer: Any, requests: Sequence[Request], sampling: Sampling, advance: Callable[[int], Any]
 ) -> list[Completion]:
-    rows, logits = run_prompts(model, [request.prompt_ids for request in requests])
+    pasts = [request.past or Past() for request in requests] if any(request.past for request in requests) else []
+    rows, logits = run_prompts(model, [request.prompt_ids for request in requests], pasts)
     limit, stops, width = sampling.max_new_tokens, stop_tokens(model, tokenizer), logits.shape[1]
     row_of = rows.mask.new_tensor([index for index, request in enumerate(requests) for _ in request.seeds])
     streams = [np.random.default_rng(seed).random(limit, np.float32) for request in requests for seed in request.seeds]
@@ -92,23 +94,27 @@ def _sample_batch(
     kept = ([token for token in row if token >= 0] for row in drawn.tolist())
     return [Completion(tokens, tokens[-1] not in stops) for tokens in kept]
 
-# %% ../../nbs/engines/05_local.ipynb #6dd2a0e6
+# %% ../../nbs/engines/05_local.ipynb #bb47fefa
 def cache_bytes_per_token(config: Any, itemsize: int) -> int:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     return int(2 * config.num_hidden_layers * heads * head_size * itemsize)
 
 
-def _batches(model: Any, requests: Sequence[Request], limit: int) -> Iterator[list[int]]:
-    bytes_per_token = cache_bytes_per_token(model.config.get_text_config(), model.dtype.itemsize)
-    on_gpu = model.device.type == "cuda"
+def _cache_tokens(model: Any) -> float:
+    """How many tokens' keys and values may be held."""
     # The total, not what is free now: batches must be the same when a run is resumed.
-    memory = 0.3 * torch.cuda.get_device_properties(model.device).total_memory if on_gpu else 2**31
+    memory = 0.3 * torch.cuda.get_device_properties(model.device).total_memory if model.device.type == "cuda" else 2**31
+    return float(memory / cache_bytes_per_token(model.config.get_text_config(), model.dtype.itemsize))
+
+
+def _batches(model: Any, requests: Sequence[Request], limit: int) -> Iterator[list[int]]:
+    on_gpu, tokens = model.device.type == "cuda", _cache_tokens(model)
     batch: list[int] = []
     rows = 0
     for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt_ids)):
         request = requests[index]
-        room = min(1024 if on_gpu else 256, memory / (bytes_per_token * (len(request.prompt_ids) + limit)))
+        room = min(1024 if on_gpu else 256, tokens / (len(request.prompt_ids) + limit))
         if batch and rows + len(request.seeds) > room:
             yield batch
             batch, rows = [], 0
@@ -123,6 +129,9 @@ def sample(
 ) -> Groups:
     """For each request, a completion for each of its seeds."""
     results: dict[int, list[Completion]] = {}
+    # Pasts are copies, on top of the batch's own cache, so they are kept only while there is room to spare.
+    if sum(len(request.prompt_ids) for request in requests if request.past) > _cache_tokens(model) / 3:
+        requests = [replace(request, past=None) for request in requests]
     for batch in _batches(model, requests, sampling.max_new_tokens):
         asked = [requests[index] for index in batch]
         results.update(

@@ -70,7 +70,7 @@ def run(
 
     print(summarise_run(run_profile(profile, parse_overrides(overrides))))
 
-# %% ../../nbs/runs/09_cli.ipynb #8a767a09
+# %% ../../nbs/runs/09_cli.ipynb #23cffff4
 Values = list[str] | None
 
 
@@ -86,6 +86,7 @@ def sweep(
     notebooks: Annotated[
         bool, typer.Option(help="Execute notebooks, or call the same functions in one process.")
     ] = True,
+    jobs: Annotated[int, _option("Run this many cells side by side (1).", "N")] = 1,
     out: Annotated[Path | None, _option("The folder for the table and the figures.", "FOLDER")] = None,
     overrides: Overrides = None,
 ) -> None:
@@ -93,7 +94,8 @@ def sweep(
     from irds.runs import sweep
 
     grids = [sweep.parse_grid(pairs or []) for pairs in (grid, ablate)]
-    result = sweep.sweep(profile, grids[0], ablate=grids[1], notebooks=notebooks, out=out, **parse_overrides(overrides))
+    settings = parse_overrides(overrides)
+    result = sweep.sweep(profile, grids[0], ablate=grids[1], notebooks=notebooks, jobs=jobs, out=out, **settings)
     print(result)
     if result.failed:
         raise typer.Exit(1)
@@ -109,7 +111,7 @@ def figures(
 
     print(*redraw(table, out), sep="\n")
 
-
+# %% ../../nbs/runs/09_cli.ipynb #164b4d0f
 @app.command()
 def evaluate(
     arm: Annotated[
@@ -139,7 +141,7 @@ def evaluate(
     settings["on"] = [*settings.get("on", []), *settings.pop("more", [])]
     print(checkpoints.evaluate(checkpoints.parse_arms(settings.pop("arm")), **settings))
 
-# %% ../../nbs/runs/09_cli.ipynb #1bb513b7
+# %% ../../nbs/runs/09_cli.ipynb #f7a3c272
 @app.command()
 def select(
     pool: PoolArgument,
@@ -193,7 +195,7 @@ def select(
         print(f"Control {api.control_path(out, name)}")
     print(f"Scores and reasons are in\n{chosen.folder}")
 
-
+# %% ../../nbs/runs/09_cli.ipynb #7f6bd8af
 @app.command()
 def check(
     pool: PoolArgument,

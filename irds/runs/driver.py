@@ -72,7 +72,7 @@ def is_stored(run: Run, notebook: str) -> bool:
     stage = earlier.get(notebook)
     return stage is None or selection_stage.is_stored(run) or stage.is_stored(run)
 
-# %% ../../nbs/runs/08_driver.ipynb #d2c8dd54
+# %% ../../nbs/runs/08_driver.ipynb #e453e03a
 @contextmanager
 def _own_kernel(run: Run) -> Iterator[str]:
     """A kernel that is this very Python. The one called python3 may belong to another environment."""
@@ -131,7 +131,7 @@ def run_profile(profile: str, overrides: Mapping[str, Any]) -> Path:
     execute_notebooks(run, profile)
     return run.folder
 
-
+# %% ../../nbs/runs/08_driver.ipynb #9055ecab
 def summarise_run(folder: Path) -> str:
     """The main numbers of a finished run and where to look, ending with its folder."""
     manifest = json.loads((folder / "manifest.json").read_bytes())

@@ -5,158 +5,45 @@
 # %% auto #0
 __all__ = ['Settings', 'validate', 'shipped', 'read_profile', 'load_settings']
 
-# %% ../../nbs/runs/02_settings.ipynb #6c36e5fd
+# %% ../../nbs/runs/02_settings.ipynb #06895512
 import configparser
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
 import irds
+from irds.runs.fields import (
+    CountSettings,
+    LoopSettings,
+    ModelSettings,
+    MotifSettings,
+    PlaceSettings,
+    PoolSettings,
+    ReflectionSettings,
+    SelectionSettings,
+    TrainingSettings,
+)
 from .messages import IrdsError, first_line, suggest
 
-# %% ../../nbs/runs/02_settings.ipynb #151ba35f
-class Settings(BaseModel):
+# %% ../../nbs/runs/02_settings.ipynb #bc7843c9
+class Settings(
+    PoolSettings,
+    CountSettings,
+    ModelSettings,
+    MotifSettings,
+    SelectionSettings,
+    TrainingSettings,
+    ReflectionSettings,
+    LoopSettings,
+    PlaceSettings,
+):
     """The settings of one run. docs/settings.md explains each."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    # The pool
-    pool: str | None = None
-    problem: tuple[str, ...] = ()
-    answer: str | None = None
-    decimal: Literal["comma", "point"] | None = None
-    exclude: tuple[str, ...] = ()
-    max_prompt_tokens: int = Field(default=1024, ge=1)
-
-    # Verifier signal that the user already has
-    successes: str | None = None
-    failures: str | None = None
-    pass_rate: str | None = None
-    rollout_logs: str | None = None
-    rollouts: int | str | None = None
-    log_steps: str | None = None
-    log_reward: str | None = None
-    sample_missing: bool = False
-
-    # The model, and how it is prompted, sampled and graded
-    model: str | None = None
-    revision: str | None = None
-    device: Literal["cuda", "mps", "cpu"] | None = None
-    dtype: Literal["float32", "bfloat16"] | None = None
-    system_prompt: str = ""
-    instruction: str = r"Please reason step by step, and put your final answer within \boxed{}."
-    prefill: str = ""
-    max_new_tokens: int | None = Field(default=None, ge=1)
-    temperature: float = Field(default=1.0, gt=0)
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    reward: str | None = None
-    reward_threshold: float | None = None
-    thinking: bool | None = None
-    allocation: Literal["adaptive", "uniform"] | None = None
-
-    # Where the work runs
-    engine: Literal["transformers", "vllm"] | None = None
-    tensor_parallel: int | None = Field(default=None, ge=1)
-    server: str | None = None
-    server_model: str | None = None
-    server_concurrency: int = Field(default=64, ge=1, le=1024)
-    ray_address: str | None = None
-    train_processes: int | None = Field(default=None, ge=1)
-
-    # Motifs
-    sae: str | None = None
-    sae_corpus: str | None = None
-    sae_corpus_rows: int = Field(default=200_000, ge=1)
-    problem_tokens: int = Field(default=128, ge=1)
-    activation_gb: float = Field(default=2.0, gt=0)
-    sae_width: int = Field(default=4096, ge=8)
-    sae_k: int = Field(default=32, ge=1)
-    sae_steps: int | None = Field(default=None, ge=1)
-    sae_batch: int = Field(default=1024, ge=1)
-    motifs: int = Field(default=256, ge=2)
-
-    # Selection
-    method: str = "irds"
-    budget: int | str | None = None
-    coordinates: Literal["motifs", "dense", "gradients", "shuffled"] = "motifs"
-    prior: Literal["learned", "fixed"] = "learned"
-    trainability_power: float = Field(default=1.5, ge=0, le=8)
-    use_difficulty: bool = True
-    ridge_scale: float = Field(default=1.0, gt=0)
-    ridge: float | None = Field(default=None, gt=0)
-    metric_power: float = Field(default=1.0, ge=0, le=16)
-    metric_ridge: float = Field(default=0.1, gt=0)
-    twin_discount: bool = True
-    gradient_weight: float = Field(default=0.0, ge=0)
-    gradient_dim: int = Field(default=64, ge=1)
-    history: str | None = None
-    history_key: str | None = None
-    motif_namer: str | None = None
-
-    # Training and evaluation
-    train_steps: int = Field(default=100, ge=1)
-    learning_rate: float = Field(default=1e-6, gt=0)
-    prompts_per_step: int = Field(default=16, ge=1)
-    group_size: int = Field(default=8, ge=2)
-    micro_batch: int = Field(default=8, ge=1)
-    lora_rank: int = Field(default=0, ge=0)
-    refresh_every: int = Field(default=1, ge=1)
-    refresh_discount: float = Field(default=0.85, gt=0, le=1)
-    kl_beta: float = Field(default=0.0, ge=0)
-    benchmarks: tuple[str, ...] = ()
-    eval_samples: int = Field(default=16, ge=1)
-    completion: str | None = None
-
-    # The reflection budget
-    logs: tuple[str, ...] = ()
-    all_successful: bool = False
-    tokenizer: str | None = None
-    classifier: str | None = None
-    failure_types: tuple[str, ...] = ()
-    token_budget: int | None = Field(default=None, ge=1)
-    insert_anchors: bool = True
-    coverage: Literal["patterns", "motifs"] | None = None
-
-    # Training on anchors
-    sft_epochs: float = Field(default=3.0, gt=0)
-    sft_tokens: int | None = Field(default=None, ge=1)
-    sft_batch_tokens: int = Field(default=16384, ge=1)
-    sft_learning_rate: float | None = Field(default=None, gt=0)
-    corrective_weight: float = Field(default=2.0, ge=0)
-    rtbe_curriculum: bool = True
-
-    # The equal-token test
-    attempt_kind: Literal["retries", "independent"] | None = None
-    baseline_charge: Literal["spent", "allowed"] | None = None
-    baseline_vote: bool = False
-
-    # Environments and the reflection loop
-    environment: str | None = None
-    alfworld_games: str | None = None
-    max_turns: int | None = Field(default=None, ge=1)
-    admissible_only: bool = False
-    demonstrations: int = Field(default=0, ge=0)
-    clone_tokens: int = Field(default=1_000_000, ge=1)
-    clone_width: int = Field(default=64, ge=16, multiple_of=16)
-    loop_rounds: int = Field(default=3, ge=1)
-    round_tasks: int = Field(default=128, ge=1)
-    round_repairs: int = Field(default=256, ge=0)
-    reflection_budget: float = Field(default=0.3, gt=0, le=1)
-    round_grpo_steps: int = Field(default=0, ge=0)
-    turn_credit: Literal["none", "solver", "contrast"] = "none"
-    credit_points: Literal["alignment", "model"] = "alignment"
-    test_every: int = Field(default=2, ge=1)
-    test_splits: tuple[Literal["train", "seen", "unseen"], ...] = ()
-    test_tasks: int | None = Field(default=None, ge=2)
-    agent_arms: tuple[Literal["reflexion", "self-refine"], ...] = ()
-    arm_tries: int = Field(default=2, ge=1)
-
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    runs_dir: str = "papermill_runs"
 
     @field_validator("*", mode="before")
     @classmethod

@@ -120,7 +120,7 @@ def grpo_settings(run: Run, problems: int, processes: int = 1) -> dict[str, Any]
         "activation_checkpointing": device != "cpu",
     }
 
-# %% ../../nbs/trainers/01_grpo.ipynb #51dc9df6
+# %% ../../nbs/trainers/01_grpo.ipynb #f44e06fe
 def needed_rows(tokens: Any, advantages: Any) -> tuple[Any, Any]:
     """One row for each distinct line of `tokens` that has an advantage, and the sum of its copies' advantages."""
     import torch
@@ -144,6 +144,8 @@ def live_group_trainer() -> Any:
             if self.beta == 0 and not self.aux_loss_enabled:  # Those two terms use every rollout.
                 parts = [inputs[name] for name in ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")]
                 rows, advantages = needed_rows(torch.cat(parts, dim=1), inputs["advantages"])
+                # TRL gathers a metric for each row, so every process needs as many. The rest have no advantage.
+                rows, advantages = self.accelerator.pad_across_processes((rows, advantages))
                 inputs = {
                     name: value[rows] if torch.is_tensor(value) and value.shape[:1] == parts[0].shape[:1] else value
                     for name, value in inputs.items()
