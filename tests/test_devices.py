@@ -46,7 +46,10 @@ def test_the_sae_recovers_planted_directions(device, dtype):
 
 def test_greedy_takes_a_tensor_on_the_device(device):
     design = torch.randn(500, 12, generator=torch.Generator().manual_seed(0))
-    assert greedy_logdet(design.clone().to(device).requires_grad_(), 60).tolist() == greedy_logdet(design.numpy(), 60).tolist()
+    assert (
+        greedy_logdet(design.clone().to(device).requires_grad_(), 60).tolist()
+        == greedy_logdet(design.numpy(), 60).tolist()
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0.005), (torch.bfloat16, 0.05)])

@@ -47,7 +47,9 @@ def real_server(opinionated):
         port = free.getsockname()[1]
     command = [Path(sys.executable).with_name("transformers"), "serve", opinionated, "--host", "127.0.0.1"]
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
-    with subprocess.Popen([*command, "--port", str(port), "--dtype", "float32", "--log-level", "error"], env=os.environ | quiet) as process:
+    with subprocess.Popen(
+        [*command, "--port", str(port), "--dtype", "float32", "--log-level", "error"], env=os.environ | quiet
+    ) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
