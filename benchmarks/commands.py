@@ -38,8 +38,8 @@ COMMANDS = {
     "reflect fit": "reflect fit logs.jsonl --out fitted.safetensors -p tokenizer=toy",
     "reflect compare": "reflect compare --method few.jsonl --baseline logs.jsonl --out result.json --tokenizer toy",
     "reflect train": "reflect train few.jsonl --model ../model --epochs 0.1",
-    "reflect play": "reflect play errands --model ../model --out played.jsonl --tries 1 --tasks {few} -p max_new_tokens=4"
-    " -p max_turns=3 -p system_prompt=Go.",
+    "reflect play": "reflect play errands --model ../model --out played.jsonl --tries 1 --tasks {few}"
+    " -p max_new_tokens=4 -p max_turns=3 -p system_prompt=Go.",
 }
 
 

@@ -85,7 +85,7 @@ def plan_cells(profile: str, grid: Grid, ablate: Grid, fixed: Mapping[str, Any])
         raise IrdsError(f"{profile} works on agent logs, and a sweep compares ways of selecting problems")
     return list(cells.values())
 
-# %% ../../nbs/runs/11_sweep.ipynb #e2d6477d
+# %% ../../nbs/runs/11_sweep.ipynb #7dc3cf22
 def _run_cell(run: Run, profile: str, notebooks: bool) -> list[dict[str, Any]]:
     try:
         (run.folder / "error.txt").unlink(missing_ok=True)  # From an earlier try.
@@ -101,7 +101,9 @@ def _run_cell(run: Run, profile: str, notebooks: bool) -> list[dict[str, Any]]:
         return [{"status": "failed", "error": cause}]
 
 
-def _open_and_run(settings: Settings, folder: Path, profile: str, notebooks: bool, show: Any) -> list[dict[str, Any]]:
+def _open_and_run(
+    settings: Settings, folder: Path, profile: str, notebooks: bool, show: Any = say
+) -> list[dict[str, Any]]:
     run = Run(settings, folder=folder)
     run.show = show
     return _run_cell(run, profile, notebooks)
@@ -118,7 +120,7 @@ def _setting_columns(cells: Sequence[Cell], names: Iterable[str]) -> pd.DataFram
         ablation=[cell.ablation for cell in cells], arm=[cell.ablation or cell.settings.method for cell in cells]
     )
 
-# %% ../../nbs/runs/11_sweep.ipynb #216014ab
+# %% ../../nbs/runs/11_sweep.ipynb #e4338142
 def shares(jobs: int, gpus: Sequence[str], cores: int) -> list[dict[str, str]]:
     """The environment of each process. With fewer GPUs than processes, they take turns."""
     own = [gpus[job::jobs] or gpus[job % max(len(gpus), 1) :][:1] for job in range(jobs)]
@@ -139,7 +141,7 @@ def _side_by_side(work: Iterable[tuple[Any, ...]], jobs: int) -> Iterator[list[d
         waiting.put(share)
     processes = ProcessPoolExecutor(jobs, context, _claim, (waiting,))
     try:
-        yield from (call.result() for call in [processes.submit(_open_and_run, *each, say) for each in work])
+        yield from (call.result() for call in [processes.submit(_open_and_run, *each) for each in work])
     except BrokenExecutor:
         raise IrdsError("a cell's process died, perhaps for lack of memory. Finished work is kept") from None
     finally:
