@@ -137,11 +137,13 @@ def grading_inputs(run: Run, source: ModelSource, problems: Pool, indices: Seque
     asked = digest([prompt_keys(run, problems, indices), [problems.gold(index) for index in indices]])
     return [bank_key(run, source), asked, grader_key(run)]
 
-# %% ../nbs/02_rollouts.ipynb #05f28aa6
+# %% ../nbs/02_rollouts.ipynb #ee5b6e64
 def is_adaptive(run: Run) -> bool:
-    if run.settings.allocation:
-        return run.settings.allocation == "adaptive"
-    return run.settings.method in ("irds", "refresh") and run.settings.prior == "learned" and not given_counts(run)
+    settings = run.settings
+    if settings.allocation:
+        return settings.allocation == "adaptive"
+    has_counts = settings.successes or settings.failures or settings.pass_rate or settings.rollout_logs
+    return settings.method in ("irds", "refresh") and settings.prior == "learned" and not has_counts
 
 
 def samples_per_problem(run: Run) -> int:

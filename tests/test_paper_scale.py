@@ -74,6 +74,18 @@ def test_a_dry_run_makes_nothing_and_knows_what_a_change_leaves_stored(toy):
             plan_profile(profile, toy | mistake)
 
 
+@pytest.mark.parametrize("profile", ["qwen3-4b", "reflect-qwen3-1.7b"])
+def test_a_dry_run_reports_what_the_hub_does_not_give(profile, monkeypatch):
+    def refuse(*arguments, **options):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", refuse)
+    monkeypatch.setattr("datasets.load_dataset", refuse)
+    plan = plan_profile(profile, {})
+    assert "Not checked" in plan and "no network" in plan and "Generated tokens" in plan and " GB" in plan
+
+
 def test_a_profile_extends_another_and_a_circle_is_refused(workdir):
     (workdir / "settings.ini").write_text(
         "[mine]\nextends = qwen3-4b\nbudget = 7\n[a]\nextends = b\n[b]\nextends = a\n"

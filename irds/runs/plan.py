@@ -38,9 +38,9 @@ from ..selection import selection_stage
 from ..trainers.running import training_bytes
 from ..training import training_stage
 
-# %% ../../nbs/runs/12_plan.ipynb #dc29d410
-def _unchecked(run: Run) -> dict[str, str]:
-    """Each input that could not be fetched, with the cause."""
+# %% ../../nbs/runs/12_plan.ipynb #20e25024
+def _unchecked(run: Run, *names: str) -> dict[str, str]:
+    """Each of these inputs that could not be fetched, with the cause."""
     settings, missing = run.settings, {}
     readers: dict[str, tuple[Callable[[Run], Any], list[str]]] = {
         "model": (lambda run: model_config(run_model(run)), [settings.model] if settings.model else []),
@@ -48,7 +48,8 @@ def _unchecked(run: Run) -> dict[str, str]:
         "benchmarks": (benchmark_pools, [HUB_BENCHMARKS.get(name.lower(), name) for name in settings.benchmarks]),
     }
     run_reward(run)
-    for name, (read, sources) in readers.items():
+    for name in names:
+        read, sources = readers[name]
         if name == "model" and settings.model in BUILT_IN and not BUILT_IN[settings.model].is_stored(run):
             missing[name] = f"the {settings.model} model is trained at the start of the run"
             continue
@@ -151,9 +152,10 @@ def _sizes(run: Run, missing: Mapping[str, str]) -> Sizes:
         known["parameters"] = float(named[1]) * 1e9
     return Sizes(**known)
 
-# %% ../../nbs/runs/12_plan.ipynb #cb7a2c32
+# %% ../../nbs/runs/12_plan.ipynb #36857554
 def _selection_plan(run: Run) -> dict[str, Mapping[str, str]]:
-    missing, limit, plan = _unchecked(run), sampling_settings(run)["max_new_tokens"], dict[str, Mapping[str, str]]()
+    missing = _unchecked(run, "model", "pool", "benchmarks")
+    limit, plan = sampling_settings(run)["max_new_tokens"], dict[str, Mapping[str, str]]()
     selector(run)
     if missing:
         plan["Not checked, so the store was not searched"] = missing
@@ -171,8 +173,20 @@ def _selection_plan(run: Run) -> dict[str, Mapping[str, str]]:
 
 
 def _reflection_plan(run: Run) -> dict[str, Mapping[str, str]]:
-    check_run(run)
     settings, plan = run.settings, {"Notebooks": dict.fromkeys(stage_notebooks(run), "to run")}
+    missing = _unchecked(run, "model")
+    if settings.environment == "alfworld" and not settings.alfworld_games:
+        missing["games"] = "give them with -p alfworld_games=PATH"
+    if missing:
+        plan["Not checked"] = missing
+    else:
+        check_run(run)
+    if settings.model and not settings.logs:
+        sizes = _sizes(run, {"pool": "", **missing})
+        if sizes.parameters and (sizes.config or not settings.lora_rank):
+            needed = training_bytes(int(sizes.parameters), sizes.config, settings.lora_rank, sizes.itemsize)
+            plan["Memory, estimated"] = {"weights and optimiser": _amount(needed, "B")}
+            plan["Disk, estimated"] = {"each round's model": _amount(4 * sizes.parameters, "B")}
     if not settings.logs:
         attempts = settings.round_tasks + settings.round_grpo_steps * settings.prompts_per_step
         tokens = attempts * settings.group_size * (settings.max_turns or 50) * (settings.max_new_tokens or 256)
