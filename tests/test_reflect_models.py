@@ -89,7 +89,8 @@ def test_a_real_model_is_held_to_the_schema(tmp_path, tokenizer):
         Question(SLIPS[0][2], "", [None]),
         Question("step 4: pay with sum=5", "step 4: pay with sum=7", [4], True),
     ]
-    for question, reply in zip(questions, _replies(run, questions, types), strict=True):
+    [replies] = _replies(run, dict(enumerate(questions)), types)
+    for question, reply in zip(questions, replies.values(), strict=True):
         jsonschema.validate(json.loads(reply), assertion_schema(question.steps, types))
 
 

@@ -70,7 +70,9 @@ def test_killed_runs_resume_and_two_runs_share_a_store(toy, workdir):
 
 
 def stages(selection):
-    return json.loads((selection.folder / "manifest.json").read_text())["stages"]
+    """Those that the picks depend on, and not the audit's."""
+    found = json.loads((selection.folder / "manifest.json").read_text())["stages"]
+    return {name: facts for name, facts in found.items() if name not in ("highlights", "reclustering", "controls")}
 
 
 def test_a_change_remakes_exactly_the_stages_that_depend_on_it(toy, toy_frame, toy_folder, workdir):

@@ -59,13 +59,14 @@ def worker_shapes(nodes: Iterable[dict[str, float]], gpus_each: int) -> list[dic
     cores = [node["CPU"] for node in nodes if node.get("CPU")]
     return [{"num_cpus": min(cores)} for _ in cores]
 
-# %% ../../nbs/engines/08_workers.ipynb #9731046f
+# %% ../../nbs/engines/08_workers.ipynb #a0261812
 def _on_cluster(
     ray: Any, load: Load, function: Callable[..., Any], jobs: Iterable[tuple[Label, tuple[Any, ...]]]
 ) -> Iterator[tuple[Label, Any]]:
     if not (shapes := worker_shapes((node["Resources"] for node in ray.nodes() if node["Alive"]), load.gpus)):
         raise IrdsError(f"no machine of the Ray cluster has the {load.gpus} GPUs, or the cores, that a worker needs")
-    actor = ray.remote(max_restarts=5, max_task_retries=5)(Worker)
+    # Ray can take a minute to notice that a machine has gone, so it is restarts that are limited, and not retries.
+    actor = ray.remote(max_restarts=5, max_task_retries=-1)(Worker)
     workers = [actor.options(**shape).remote(load) for shape in shapes]
     pool, waiting, labels = ray.util.ActorPool(workers), enumerate(jobs), {}
     try:
