@@ -71,7 +71,8 @@ def from_the_start(arguments, folder):
     with (folder / "errors.txt").open("w") as errors:
         _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=errors, stderr=errors).pid, 0)
     assert status == 0, (folder / "errors.txt").read_text()[-500:]
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 2**20:.1f} GB"
+    seconds, processor = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    return f"{seconds:.1f} s ({processor:.1f} s of processor time), {usage.ru_maxrss / 2**20:.1f} GB"
 
 
 def warm(commands, folder):
@@ -83,9 +84,9 @@ def warm(commands, folder):
         times = []
         for arguments in commands:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                start = time.perf_counter()
+                start = time.process_time()
                 app([*arguments, "-p", f"runs_dir={store}"], standalone_mode=False)
-                times.append(f"{time.perf_counter() - start:.1f} s")
+                times.append(f"{time.process_time() - start:.1f} s of processor time")
     return times
 
 
@@ -105,7 +106,7 @@ if __name__ == "__main__":
             (folder := home / str(size)).mkdir()
             in_new_process(write_inputs, folder, size)
             commands = [line.format(few=size // 50).split() for line in chosen.values()]
-            again = in_new_process(warm, commands, folder) if size == given.sizes[0] else [None] * len(commands)
+            again = in_new_process(warm, commands, folder) if size <= 1000 else [None] * len(commands)
             for name, arguments, seconds in zip(chosen, commands, again, strict=True):
                 print(
                     f"{size:,} | {name} | {from_the_start(arguments, folder)}",
