@@ -137,13 +137,9 @@ def grading_inputs(run: Run, source: ModelSource, problems: Pool, indices: Seque
     asked = digest([prompt_keys(run, problems, indices), [problems.gold(index) for index in indices]])
     return [bank_key(run, source), asked, grader_key(run)]
 
-# %% ../nbs/02_rollouts.ipynb #ee5b6e64
+# %% ../nbs/02_rollouts.ipynb #2ddce6a0
 def is_adaptive(run: Run) -> bool:
-    settings = run.settings
-    if settings.allocation:
-        return settings.allocation == "adaptive"
-    has_counts = settings.successes or settings.failures or settings.pass_rate or settings.rollout_logs
-    return settings.method in ("irds", "refresh") and settings.prior == "learned" and not has_counts
+    return run.settings.allocation == "adaptive"
 
 
 def samples_per_problem(run: Run) -> int:

@@ -35,16 +35,15 @@ def test_allocation_spends_exactly_its_rollouts_on_open_problems_in_six_rounds(s
     assert asked[-1].sum() == mean * is_open.sum() and ((asked[-1] > 0) == is_open).all()
 
 
-def test_irds_allocates_by_default_and_another_budget_draws_nothing(toy):
-    given = {**toy, "allocation": ""}
+def test_adaptive_allocation_draws_half_and_another_budget_draws_nothing(toy):
+    given = {**toy, "allocation": "adaptive"}
     chosen = irds.select(None, gradient_weight=0.5, **given)
     scores = pd.read_parquet(chosen.folder / "scores.parquet")
     assert scores.rollouts.sum() == 4 * 240 == chosen.run.manifest["stages"]["rollouts"]["drawn"]
     assert scores.rollouts[scores.pick.notna()].mean() > 4 and scores.rollouts.min() >= 1
     assert sum(len(pd.read_parquet(path)) for path in toy["runs_dir"].glob("store/completions/*/*.parquet")) == 4 * 240
     assert irds.select(None, 60, **given).run.manifest["stages"]["rollouts"]["reused"]
-    for method in ("paper", "band"):
-        assert (irds.select(None, method=method, **given).picks.rollouts == 8).all()
+    assert (irds.select(None, **toy).picks.rollouts == 8).all()
 
 
 def test_the_callback_moves_a_trainer_of_ones_own_off_what_it_has_mastered(toy, toy_frame, toy_folder, tmp_path):

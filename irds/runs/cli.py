@@ -141,7 +141,7 @@ def evaluate(
     settings["on"] = [*settings.get("on", []), *settings.pop("more", [])]
     print(checkpoints.evaluate(checkpoints.parse_arms(settings.pop("arm")), **settings))
 
-# %% ../../nbs/runs/09_cli.ipynb #f7a3c272
+# %% ../../nbs/runs/09_cli.ipynb #75da847f
 @app.command()
 def select(
     pool: PoolArgument,
@@ -161,7 +161,7 @@ def select(
     failures: Annotated[Text, _option("A column of failure counts.", "COL")] = None,
     pass_rate: Annotated[Text, _option("A column of pass rates from 0 to 1.", "COL")] = None,
     rollouts: Annotated[
-        Text, _option("How many samples the counts came from, or the mean to draw (4; uniform, 8).", "G|COL")
+        Text, _option("How many samples the counts came from, or the mean to draw (8; adaptive, 4).", "G|COL")
     ] = None,
     allocation: Annotated[
         Text, _option("adaptive spends rollouts where they can change the picks.", "adaptive|uniform")

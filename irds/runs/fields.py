@@ -28,7 +28,7 @@ class PoolSettings(BaseModel):
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """`irds check` reports longer prompts. The gradient of a gold answer sees only this much of one."""
 
-# %% ../../nbs/runs/13_fields.ipynb #c810ebf2
+# %% ../../nbs/runs/13_fields.ipynb #4ac1e9e5
 class CountSettings(BaseModel):
     """Verifier counts"""
 
@@ -49,9 +49,8 @@ class CountSettings(BaseModel):
     """The logs' reward field. Unset: `score`, or the only reward."""
     sample_missing: bool = False
     """Sample the problems that have no count."""
-    allocation: Literal["adaptive", "uniform"] | None = None
-    """`adaptive` spends rollouts where they can change the picks. Unset: `adaptive` for `irds` and `refresh` with the
-    learned prior and no given counts, and otherwise `uniform`."""
+    allocation: Literal["adaptive", "uniform"] = "uniform"
+    """`adaptive` spends rollouts in rounds, where they can change the picks."""
 
 # %% ../../nbs/runs/13_fields.ipynb #01a67331
 class ModelSettings(BaseModel):
