@@ -10,7 +10,7 @@ demo: .venv/installed
 test: lint sync notebooks pytest
 
 jupyter: .venv/installed
-	jupyter lab nbs
+	jupyter lab --allow-root nbs
 
 # Builds the site into _docs/. Without the check, nbdev would try to install Quarto with sudo.
 docs: .venv/installed
