@@ -31,7 +31,7 @@ from .settings import load_settings
 from .store import write_atomically
 from ..selection import run_design, selection_stage
 
-# %% ../../nbs/runs/07_api.ipynb #fa3ffd25
+# %% ../../nbs/runs/07_api.ipynb #a18189fe
 def preflight(run: Run) -> None:
     run_reward(run)
     selection_stage.key(run)
@@ -73,7 +73,7 @@ def check_outputs(run: Run, outputs: Sequence[Path], other_inputs: Sequence[str]
         if target.is_dir() or not existing.is_dir() or not os.access(existing, os.W_OK):
             raise IrdsError(f"cannot write a file at {output}")
 
-
+# %% ../../nbs/runs/07_api.ipynb #00c182aa
 def open_run(name: str, pool: Any, profile: str | None, settings: dict[str, Any]) -> Run:
     is_name = isinstance(pool, str | os.PathLike)
     reward = settings.pop("reward") if callable(settings.get("reward")) else None

@@ -29,7 +29,41 @@ from irds.runs.fields import (
 )
 from .messages import IrdsError, first_line, suggest
 
-# %% ../../nbs/runs/02_settings.ipynb #bc7843c9
+# %% ../../nbs/runs/02_settings.ipynb #85c21e57
+def _count_or_share(value: Any) -> Any:
+    text = str(value).strip()
+    if value is None or not text:
+        return None
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    if re.fullmatch(r"\d+(\.\d+)?%", text) and 0 < float(text[:-1]) <= 100:
+        return text
+    raise ValueError("give a number of problems, such as 1500, or a share of the pool, such as 20%")
+
+
+def _count_or_column(value: Any) -> Any:
+    if not re.fullmatch(r"-?[\d.]+", str(value)):
+        return value
+    if not str(value).isdecimal() or int(value) < 1:
+        raise ValueError("give a whole number of rollouts, 1 or more, or a column's name")
+    return int(value)
+
+
+def _plain_address(value: str | None) -> str | None:
+    if value is None:
+        return None
+    # Settings are stored with each run, so an address may hold no password or token.
+    if not (found := re.fullmatch(r"(https?://[^/@?#\s]+)(/[^@?#\s]*)?", value)):
+        raise ValueError("give an address such as http://localhost:8000/v1, and put any key in OPENAI_API_KEY")
+    return found[1] + ((found[2] or "").rstrip("/") or "/v1")
+
+
+def _step_range(value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(r"\d+|\d*[:-]\d*", value):
+        raise ValueError("give one step, or a range such as 100:200, 100: or :200")
+    return value
+
+# %% ../../nbs/runs/02_settings.ipynb #9f80c97c
 class Settings(
     PoolSettings,
     CountSettings,
@@ -57,43 +91,10 @@ class Settings(
             return [str(part) for part in value]
         return None if default is None and value == "" else value
 
-    @field_validator("budget", mode="before")
-    @classmethod
-    def _count_or_share(cls, value: Any) -> Any:
-        text = str(value).strip()
-        if value is None or not text:
-            return None
-        if text.isdecimal() and int(text) > 0:
-            return int(text)
-        if re.fullmatch(r"\d+(\.\d+)?%", text) and 0 < float(text[:-1]) <= 100:
-            return text
-        raise ValueError("give a number of problems, such as 1500, or a share of the pool, such as 20%")
-
-    @field_validator("rollouts", mode="before")
-    @classmethod
-    def _count_or_column(cls, value: Any) -> Any:
-        if not re.fullmatch(r"-?[\d.]+", str(value)):
-            return value
-        if not str(value).isdecimal() or int(value) < 1:
-            raise ValueError("give a whole number of rollouts, 1 or more, or a column's name")
-        return int(value)
-
-    @field_validator("server")
-    @classmethod
-    def _plain_address(cls, value: str | None) -> str | None:
-        if value is None:
-            return None
-        # Settings are stored with each run, so an address may hold no password or token.
-        if not (found := re.fullmatch(r"(https?://[^/@?#\s]+)(/[^@?#\s]*)?", value)):
-            raise ValueError("give an address such as http://localhost:8000/v1, and put any key in OPENAI_API_KEY")
-        return found[1] + ((found[2] or "").rstrip("/") or "/v1")
-
-    @field_validator("log_steps")
-    @classmethod
-    def _step_range(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(r"\d+|\d*[:-]\d*", value):
-            raise ValueError("give one step, or a range such as 100:200, 100: or :200")
-        return value
+    _check_count_or_share = field_validator("budget", mode="before")(_count_or_share)
+    _check_count_or_column = field_validator("rollouts", mode="before")(_count_or_column)
+    _check_plain_address = field_validator("server")(_plain_address)
+    _check_step_range = field_validator("log_steps")(_step_range)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
