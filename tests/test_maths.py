@@ -74,6 +74,29 @@ def test_lazy_greedy_picks_what_recomputing_slogdet_picks(size, width, budget, r
     assert np.allclose(picks.gains, gains, rtol=1e-4)
 
 
+@pytest.mark.parametrize("with_twins", [False, True])
+@pytest.mark.parametrize("ridge", [1e-6, 1, 1e4])
+@pytest.mark.parametrize("kind", ["copies", "equal lengths", "wide scales", "tiny"])
+def test_every_pick_is_the_best_when_the_pool_outgrows_the_shortlist(kind, ridge, with_twins):
+    random = np.random.default_rng(0)
+    design, twins = random.normal(size=(2, 3000, 6))
+    twins /= np.linalg.norm(twins, axis=1, keepdims=True)
+    design = {
+        "copies": design[random.integers(2, size=3000)],
+        "equal lengths": design / np.linalg.norm(design, axis=1, keepdims=True),
+        "wide scales": design * 10 ** random.uniform(-2, 1, (3000, 1)),
+        "tiny": design * 1e-8,
+    }[kind]
+    picks = greedy_picks(design, 1300, ridge, twins if with_twins else None).indices
+    information, closeness = ridge * np.eye(6), np.zeros(3000)
+    for done, pick in enumerate(picks):
+        gains = np.log1p((design @ np.linalg.inv(information) * design).sum(1)) * np.maximum(1 - closeness**4, 0.5)
+        gains[picks[:done]] = -1
+        assert gains[pick] >= (1 - 1e-5) * gains.max()
+        information += np.outer(design[pick], design[pick])
+        closeness = np.maximum(closeness, with_twins * twins @ twins[pick])
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_greedy_reaches_its_share_of_the_optimum(seed):
     design = np.random.default_rng(seed).normal(size=(12, 5))
