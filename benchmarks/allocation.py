@@ -82,7 +82,10 @@ def recorded(draws, settings):
 
 
 def real_lines(profile, seed, settings):
-    arms = {"uniform 8": {"allocation": "uniform", "prior": "fixed"}, "adaptive 4": {"allocation": "adaptive"}}
+    arms = {
+        "uniform 8": {"allocation": "uniform", "prior": "fixed"},
+        **{f"adaptive {mean}": {"allocation": "adaptive", "rollouts": mean} for mean in (4, 5)},
+    }
     for arm, own in arms.items():
         run = Run(load_settings(profile, {"benchmarks": "", **settings, **own, "seed": seed}))
         run.show = lambda note: None

@@ -52,7 +52,7 @@ def _train(run: Run, entry: Entry) -> tuple[SAE, dict[str, Any]]:
     facts = {"steps": steps, "resumed_at_step": int(resume["step"]) if resume else 0}
     return sae, {"tokens": steps * sizes[3], **facts, **quality(sae, activations)}
 
-# %% ../nbs/04_sae.ipynb #d9151749
+# %% ../nbs/04_sae.ipynb #c6907891
 LEAST_EXPLAINED = 0.5
 _all_ = ["SAE", "train_sae"]
 
@@ -96,7 +96,9 @@ def _inputs(run: Run) -> dict[str, Any]:
         load_sae(folder)  # A wrong folder should show before any activations are made.
         return {"activations": activation_stage, "files": [file_digest(Path(folder).expanduser() / f) for f in FILES]}
     sizes = run.settings.only("sae_width", "sae_k", "sae_steps", "sae_batch", "seed")
-    return {"activations": activation_stage, **sizes}
+    # Only runs under 300 steps have a faster threshold, so only their keys say so.
+    is_short = 0 < (run.settings.sae_steps or 0) < 300
+    return {"activations": activation_stage, **sizes, **({"threshold": "fast"} if is_short else {})}
 
 
 def _load(entry: Entry) -> SAE:

@@ -144,6 +144,14 @@ def test_sae_recovers_a_planted_dictionary(recovered):
     assert torch.allclose(sae.decoder.norm(dim=1), torch.ones(128))
 
 
+@pytest.mark.parametrize("steps", [10, 40, 120])
+def test_a_short_run_keeps_about_k_latents(steps):
+    random = torch.Generator().manual_seed(0)
+    cloud = torch.randn(4000, 8, generator=random) @ torch.randn(8, 64, generator=random)
+    codes = train_sae(cloud, width=1024, k=16, steps=steps, batch_size=256).encode(cloud)
+    assert codes.count_nonzero() / len(cloud) == pytest.approx(16, rel=0.1)
+
+
 def test_a_code_does_not_depend_on_its_batch(recovered):
     _, data, sae = recovered
     among_louder = sae.encode(torch.cat([data[:20], 10 * data[20:500]]))[:20]

@@ -90,7 +90,7 @@ def sparse_gradients(
         _sum_rows(error, rows, starts, values[order]),
     ]
 
-# %% ../../nbs/core/00_autoencoder.ipynb #99ee890c
+# %% ../../nbs/core/00_autoencoder.ipynb #fd45686e
 AUXILIARY_WEIGHT = 1 / 32
 IDLE_TOKENS = 50_000  # A latent that has not fired in this many tokens counts as dead.
 ADAM: dict[str, Any] = {
@@ -133,14 +133,15 @@ def _gradients(state: Weights, inputs: Tensor, k: int, dtype: torch.dtype) -> li
     return [*gradients, error.sum(0)]
 
 
-def _update(state: Weights, gradients: list[Tensor], learning_rate: float) -> None:
+def _update(state: Weights, gradients: list[Tensor], learning_rate: float, total_steps: int) -> None:
     weights, means, squares = ([state[name + part] for name in TRAINED] for part in ("", ".exp_avg", ".exp_avg_sq"))
     steps = [state["step"][0].clone() for _ in TRAINED]
     # Adam's functional form leaves its moments in `state`, which is then all that a checkpoint needs.
     adam(weights, gradients, means, squares, [], steps, fused=True, lr=learning_rate, **ADAM)
     state["decoder"].div_(state["decoder"].norm(dim=1, keepdim=True))
     state["step"] += 1
-    state["threshold"].lerp_(state["cut"], max(0.05, 1 / float(state["step"])))
+    # The cut is high at first. In a short run the mean must forget sooner, or it would keep too few latents.
+    state["threshold"].lerp_(state["cut"], min(1, max(0.05, 15 / total_steps, 1 / float(state["step"]))))
 
 # %% ../../nbs/core/00_autoencoder.ipynb #b5e96694
 CHECKPOINT_STEPS = 250
@@ -181,7 +182,7 @@ def _batches(data: Activations, steps: range, size: int, seed: int) -> Iterator[
         rows = [np.random.default_rng([seed, step]).integers(len(data), size=size) for step in steps[start:][:ahead]]
         yield from data[torch.from_numpy(np.concatenate(rows))].split(size)
 
-# %% ../../nbs/core/00_autoencoder.ipynb #e3e7766d
+# %% ../../nbs/core/00_autoencoder.ipynb #d8708e1f
 def train_sae(
     activations: ArrayLike | Activations,
     width: int = 4096,
@@ -214,7 +215,7 @@ def train_sae(
         for step, batch in zip(remaining, _batches(data, remaining, batch_size, seed), strict=True):
             inputs = (batch.to(where, torch.float32) - mean) / scale
             schedule = min(1, (step + 1) / (0.02 * steps), (steps - step) / (0.3 * steps))
-            _update(state, _gradients(state, inputs, k, getattr(torch, dtype)), learning_rate * schedule)
+            _update(state, _gradients(state, inputs, k, getattr(torch, dtype)), learning_rate * schedule, steps)
             if checkpoint and (step + 1) % CHECKPOINT_STEPS == 0:
                 checkpoint(state)
             bar.update()

@@ -27,12 +27,12 @@ def length_batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
     if batch:
         yield batch
 
-# %% ../../nbs/core/02_hidden.ipynb #e0938fe6
+# %% ../../nbs/core/02_hidden.ipynb #cefcee5b
 @torch.inference_mode()
 def last_layer(model: Any, sequences: Sequence[NDArray[np.int32]]) -> NDArray[np.float16]:
     """The activations of every sequence, less its first position, one after another: (tokens, hidden size)."""
     results: list[Any] = [None] * len(sequences)
-    for batch in length_batches([len(ids) for ids in sequences], 2048 if model.device.type == "cpu" else 32768):
+    for batch in length_batches([len(ids) for ids in sequences], 768 if model.device.type == "cpu" else 32768):
         # Padding goes on the right, where no real token can attend to it, so no mask is needed.
         ids = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(sequences[index]) for index in batch], batch_first=True)
         hidden = model.base_model(ids.long().to(model.device), use_cache=False).last_hidden_state

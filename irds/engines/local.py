@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['draw_tokens', 'stop_tokens', 'schema_guide', 'cache_bytes_per_token', 'sample']
 
-# %% ../../nbs/engines/05_local.ipynb #3d1a3cdc
+# %% ../../nbs/engines/05_local.ipynb #616e2f32
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .cache import run_prompts
+from .cache import places_for, run_prompts
 from .interface import Advance, Completion, Groups, Guide, Past, Request, Sampling, regroup
 
 # %% ../../nbs/engines/05_local.ipynb #45f7017a
@@ -56,7 +56,7 @@ def schema_guide(model: Any, tokenizer: Any, schema: dict[str, Any]) -> Guide:
 
     return guide
 
-# %% ../../nbs/engines/05_local.ipynb #5cc663b5
+# %% ../../nbs/engines/05_local.ipynb #afed9ebb
 @torch.inference_mode()
 def _sample_batch(
     model: Any, tokenizer: Any, requests: Sequence[Request], sampling: Sampling, advance: Callable[[int], Any]
@@ -83,14 +83,11 @@ def _sample_batch(
         if not len(running := running[goes_on]) or step == limit - 1:
             break
         branches, row_of = (row_of * width + tokens)[goes_on].unique(return_inverse=True)
-        parents, tokens = branches // width, branches % width
-        if parents.diff().all() and len(parents) > 0.9 * len(rows.mask):
-            # Dropping rows copies the cache, so a few that have ended are carried along.
-            row_of, tokens = parents[row_of], tokens.new_zeros(len(rows.mask)).index_put_((parents,), tokens)
-        else:
-            rows.take(parents)
+        places = places_for(branches // width)
+        branches, row_of = branches[places.argsort()], places[row_of]
+        rows.take(branches // width)
         advance(0)  # A batch can take minutes, and the progress bar's clock should keep running.
-        logits = rows.feed(tokens[:, None])
+        logits = rows.feed(branches[:, None] % width)
     kept = ([token for token in row if token >= 0] for row in drawn.tolist())
     return [Completion(tokens, tokens[-1] not in stops) for tokens in kept]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pieces', 'highlight_stage', 'shaded_pieces', 'strongest_problems']
 
-# %% ../../nbs/report/00_highlights.ipynb #61c8603b
+# %% ../../nbs/report/00_highlights.ipynb #d2996626
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..activations import Shard, activation_stage, corpus_source, own_tokens, po
 from ..clustering import motif_stage, run_motifs
 from ..engines.models import frozen_model, load_tokenizer, run_model
 from ..pool import screening
-from ..runs.run import Run, Stage
+from ..runs.run import Run, Stage, per_run
 from ..runs.store import Entry
 from ..sae import sae_stage
 
@@ -34,7 +34,7 @@ def shaded_pieces(text: str, offsets: Sequence[tuple[int, int]], strengths: NDAr
         (text[start:end], int(shades[start])) for start, end in zip(starts, [*starts[1:], len(shades)], strict=False)
     ]
 
-# %% ../../nbs/report/00_highlights.ipynb #77dd8d6a
+# %% ../../nbs/report/00_highlights.ipynb #37958ae0
 def _activations(run: Run, wanted: set[int]) -> Iterator[tuple[int, NDArray[np.float16]]]:
     missing = set(wanted)
 
@@ -52,9 +52,15 @@ def _activations(run: Run, wanted: set[int]) -> Iterator[tuple[int, NDArray[np.f
         yield from within(Shard.compute(model, rest, own_tokens(tokenizer, texts, run.settings.problem_tokens)))
 
 
+def _top_three(column: NDArray[np.float32]) -> NDArray[np.intp]:
+    contenders = np.flatnonzero(column >= np.sort(column)[-3:][0])  # Far quicker than a stable argsort of them all.
+    return contenders[np.argsort(-column[contenders], kind="stable")[:3]]
+
+
+@per_run
 def strongest_problems(run: Run) -> NDArray[np.intp]:
     """For each motif, the positions of the three eligible problems that stand highest on it."""
-    return np.array([np.argsort(-column, kind="stable")[:3] for column in run_motifs(run).coordinates.T])
+    return np.array([_top_three(column) for column in run_motifs(run).coordinates.T.copy()])
 
 
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
