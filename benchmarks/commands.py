@@ -4,7 +4,7 @@ python benchmarks/commands.py [--sizes 1000 10000 100000] [--only WORD...] [--fo
 
 Pools are GSM8K's problems, repeated with other numbers. The model is the toy, so these times are irds's own work;
 model_stages.py has a real model's. Logs have a tenth as many trajectories as the pool has problems, and training and
-play a fiftieth.
+play a fiftieth. `figures` draws the lab's eight arms, with a seed for every 500 problems.
 """
 
 import argparse
@@ -25,13 +25,17 @@ from race import DATA, in_new_process
 
 COUNTS = "--successes wins --rollouts 8 --out subset.parquet"
 SELECT = f"select pool.parquet {COUNTS} --model ../model -p problem_tokens=32 -p sae_width=1024 -p sae_steps=300"
+GIVEN = "-p pool=pool.parquet -p benchmarks= -p successes=wins -p rollouts=8 -p budget=20%"
+LAB = Path(__file__).resolve().parent.parent / "figures" / "lab" / "results.parquet"
 COMMANDS = {
     "check": "check pool.parquet",
     "select --method band": f"select pool.parquet {COUNTS} --method band --budget 20%",
     "select": f"{SELECT} --budget 20% --report report.html",
     "select, another budget": f"{SELECT} --budget 10%",
-    "sweep, 4 cells, no training": "sweep toy -p pool=pool.parquet -p benchmarks= -p successes=wins -p rollouts=8"
-    " -g method=band,variance -g seed=0,1 --no-notebooks",
+    "run --dry-run": f"run toy {GIVEN} -p model=../model --dry-run",
+    "run, band, through notebooks": f"run toy {GIVEN} -p method=band",
+    "sweep, 4 cells, no training": f"sweep toy {GIVEN} -g method=band,variance -g seed=0,1 --no-notebooks",
+    "figures": "figures results.parquet",
     "evaluate, 4 files": "evaluate --arm a=0.parquet,1.parquet --arm b=2.parquet,3.parquet --on test.parquet",
     "reflect profile": "reflect profile logs.jsonl --out profile.jsonl --tokenizer toy",
     "reflect curate": "reflect curate logs.jsonl --out curated.jsonl --tokenizer toy",
@@ -62,6 +66,9 @@ def write_inputs(folder, size):
     for seed in range(4):
         replies = [[rf"\boxed{{{int(gold) + miss}}}" for miss in random.integers(2, size=8)] for gold in test.answer]
         pd.DataFrame({"prompt": test.problem, "completions": replies}).to_parquet(folder / f"{seed}.parquet")
+    lab, seeds = pd.read_parquet(LAB), size // 500
+    copies = [lab.assign(seed=lab["seed"] + 8 * copy) for copy in range(-(-seeds // 8))]
+    pd.concat(copies).query(f"seed < {seeds}").to_parquet(folder / "results.parquet")
     for name, records in {"logs": demo_records(size // 40), "few": demo_records(size // 50, 1, seed=1)}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
@@ -84,9 +91,9 @@ def warm(commands, folder):
         times = []
         for arguments in commands:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                start = time.process_time()
-                app([*arguments, "-p", f"runs_dir={store}"], standalone_mode=False)
-                times.append(f"{time.process_time() - start:.1f} s of processor time")
+                start, own_store = time.perf_counter(), ["-p", f"runs_dir={store}"] * (arguments[0] != "figures")
+                app([*arguments, *own_store], standalone_mode=False)
+                times.append(f"{time.perf_counter() - start:.1f} s")
     return times
 
 

@@ -5,7 +5,6 @@ python benchmarks/reflect_classifier.py [--refit]
 
 import csv
 import json
-import os
 import re
 import sys
 from collections import Counter
@@ -13,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import race
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
@@ -27,7 +27,7 @@ from irds.reflection.trajectories import KINDS, Span
 from irds.statistics import bootstrap_interval
 
 ROOT = Path(__file__).parent.parent
-DATA = Path(os.environ.get("IRDS_DATA", ROOT.parent / "shared" / "data")) / "trajectories"
+DATA = race.DATA / "trajectories"
 REFLECTIVE_TAGS = {"self_checking", "uncertainty_management"}
 KEYWORDS = re.compile(r"\b(wait|hmm|maybe|perhaps|alternatively|check|verify|mistake|make sure)\b", re.I)
 

@@ -8,11 +8,11 @@ first model and draw into figures/math_audit/.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from race import DATA
 
 from irds.audit import audit_figures
 from irds.pool import run_pool
@@ -30,7 +30,7 @@ RECORDED = {
 }
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METHODS = ("irds", "paper", "variance", "band", "random", "hardest", "length", "dense")
-POOLS = Path(os.environ.get("IRDS_DATA", "../shared/data")) / "pools"
+POOLS = DATA / "pools"
 
 
 def counted_run(pool, successes, budget, method, draw, settings):
@@ -77,11 +77,19 @@ def measure(pool, draws, settings):
                 }
 
 
+RIVAL_COLOURS = {"hardest": "#000000", "length": "#CC79A7"}
+
+
 def draw_figure(table):
     figure, axes = panels(len(RECORDED), width=3.2, sharex=True, sharey=True)
     for axis, (recorded, lines) in zip(axes, table.groupby("recorded_model", sort=False), strict=True):
         for marker, (method, own) in zip("osD^vP*X", lines.groupby("method", sort=False), strict=True):
-            style = {"color": method_colour(method), "label": method, "alpha": 0.8, "markeredgewidth": 0}
+            style = {
+                "color": RIVAL_COLOURS.get(method, method_colour(method)),
+                "label": method,
+                "alpha": 0.8,
+                "markeredgewidth": 0,
+            }
             axis.plot(100 * own.near_twins, 100 * own.live_share, marker, markersize=6, **style)
         axis.set(title=recorded, xlabel="Picks with a near twin (%)")
     axes[0].set(ylabel="Live share (%)", xlim=(0, None), ylim=(10, 100))

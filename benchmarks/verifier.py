@@ -8,7 +8,6 @@ The data folder is IRDS_DATA (default ../shared/data). `--show` lists the pairs 
 import argparse
 import json
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,11 +15,10 @@ from typing import Any
 
 import math_verify
 import pyarrow.parquet as pq
+from race import DATA
 
 from irds import verifier
 from irds.grading import notation, workers
-
-DATA = Path(os.environ.get("IRDS_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

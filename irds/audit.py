@@ -6,7 +6,7 @@
 __all__ = ['MAX_LISTED', 'TEXT_BUDGET', 'leading_shares', 'motif_table', 'score_table', 'pick_table', 'expected_live', 'headline',
            'outcome_shares', 'beside_controls', 'suspects', 'render_report', 'write_audit', 'audit_figures']
 
-# %% ../nbs/10_audit.ipynb #bb9e82c2
+# %% ../nbs/10_audit.ipynb #10299e0e
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +25,20 @@ from .report.page import audit_page
 from .report.surface import closest_picks, side_by_side
 from .rollouts import count_table, given_counts, is_adaptive, live_chance, to_sample
 from .runs.run import Run, per_run
-from .selection import selection_stage
+from .selection import pick_positions, selection_stage
 from .weighting import difficulty, trainability
 
 # %% ../nbs/10_audit.ipynb #5bbcfb2f
 def leading_shares(coordinates: NDArray[np.float32]) -> NDArray[np.float64]:
     return np.bincount(coordinates.argmax(1), minlength=coordinates.shape[1]) / len(coordinates)
 
-# %% ../nbs/10_audit.ipynb #875f7377
+# %% ../nbs/10_audit.ipynb #e3f22278
 def _motifs(run: Run) -> Any:
     if "motifs" not in selector(run).inputs(run):
         return None
     from irds.clustering import run_motifs
 
     return run_motifs(run)
-
-
-def _positions(run: Run) -> NDArray[np.intp]:
-    return np.searchsorted(eligible(run), np.asarray(selection_stage(run)["problem"]))
 
 
 @per_run
@@ -55,7 +51,7 @@ def motif_table(run: Run) -> pd.DataFrame | None:
 
     table = found.table.rename_axis("motif").assign(
         pool_share=leading_shares(found.coordinates),
-        subset_share=leading_shares(found.coordinates[_positions(run)]),
+        subset_share=leading_shares(found.coordinates[pick_positions(run)]),
         examples=run_pool(run).rows[eligible(run)][strongest_problems(run)].tolist(),
         **({"model_name": naming_stage(run)} if run.settings.motif_namer else {}),
     )
@@ -81,7 +77,7 @@ def score_table(run: Run) -> pd.DataFrame:
 def _counts(table: pd.DataFrame) -> Counts:
     return Counts(table["successes"].to_numpy(), table["rollouts"].to_numpy())
 
-# %% ../nbs/10_audit.ipynb #d05029bc
+# %% ../nbs/10_audit.ipynb #8f3ac824
 def _top_motifs(coordinates: NDArray[np.float32]) -> NDArray[np.intp]:
     return np.argsort(-coordinates, axis=1)[:, :3]
 
@@ -89,13 +85,13 @@ def _top_motifs(coordinates: NDArray[np.float32]) -> NDArray[np.intp]:
 @per_run
 def pick_table(run: Run) -> pd.DataFrame:
     """The picks in order, each with its text, its top motifs and any reason for doubt."""
-    problems, table = run_pool(run), score_table(run).iloc[_positions(run)]
+    problems, table = run_pool(run), score_table(run).iloc[pick_positions(run)]
     table = table.assign(
         text=[problems.texts[index] for index in table.index],
         guessable=[is_guessable(problems.texts[index], problems.gold(index)) for index in table.index],
     )
     if found := _motifs(run):
-        table["motifs"] = found.table["name"].to_numpy()[_top_motifs(found.coordinates[_positions(run)])].tolist()
+        table["motifs"] = found.table["name"].to_numpy()[_top_motifs(found.coordinates[pick_positions(run)])].tolist()
     return table.set_index("pick")
 
 # %% ../nbs/10_audit.ipynb #d95363b6
@@ -104,7 +100,7 @@ def expected_live(counts: Counts, coordinates: NDArray[Any] | None = None) -> ND
     z = np.zeros((len(counts.rollouts), 1)) if coordinates is None else coordinates
     return np.asarray(learned_beliefs(z, counts.successes, counts.rollouts) @ live_chance(GRID))
 
-# %% ../nbs/10_audit.ipynb #c0cc6659
+# %% ../nbs/10_audit.ipynb #1e2758d8
 @per_run
 def _estimated_live(run: Run) -> NDArray[np.float64] | None:
     scores, found = score_table(run), _motifs(run)
@@ -120,7 +116,7 @@ def headline(run: Run) -> dict[str, str]:
         estimate = _estimated_live(run)
         live = _counts(scores).mixed if estimate is None else estimate
         claim = "had both outcomes" if estimate is None else "are expected to give both outcomes in 8 fresh rollouts"
-        numbers[f"of picks {claim} (pool: {live.mean():.0%})"] = f"{live[_positions(run)].mean():.0%}"
+        numbers[f"of picks {claim} (pool: {live.mean():.0%})"] = f"{live[pick_positions(run)].mean():.0%}"
         if unknown := int((picks["rollouts"] == 0).sum()):
             numbers["picks have no counts"] = f"{unknown:,}"
     if (table := motif_table(run)) is not None:
@@ -146,13 +142,13 @@ def outcome_shares(table: pd.DataFrame, enough: int = 1) -> dict[str, float]:
     }
     return {label: float(members.mean()) for label, members in groups.items()}
 
-# %% ../nbs/10_audit.ipynb #ea2de504
+# %% ../nbs/10_audit.ipynb #2edca8cc
 @per_run
 def beside_controls(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A column for the subset and each control: what it is like, and its AUC on each surface feature."""
     problems, scores, method = run_pool(run), score_table(run), run.settings.method
     controls = [name for name in ("random", "band")[: 1 + ("rollouts" in scores)] if name != method]
-    subsets = {method: _positions(run), **{name: control_picks(run, name) for name in controls}}
+    subsets = {method: pick_positions(run), **{name: control_picks(run, name) for name in controls}}
     texts, golds = zip(*((problems.texts[at], problems.gold(at)) for at in scores.index), strict=True)
     described, surface = side_by_side(texts, golds, subsets)
     if "rollouts" in scores:
@@ -205,14 +201,14 @@ def _motif_findings(run: Run) -> dict[str, Any]:
         "changed": _changed_by_metric(pick_table(run)) if has_metric else None,
     }
 
-# %% ../nbs/10_audit.ipynb #7c357781
+# %% ../nbs/10_audit.ipynb #33410f55
 MAX_LISTED, TEXT_BUDGET = 200_000, 24_000_000
 
 
 def _listed_problems(run: Run) -> dict[str, Any]:
     problems, scores, found = run_pool(run), score_table(run), _motifs(run)
     if found:
-        closest, cosines = closest_picks(found.signatures, _positions(run))
+        closest, cosines = closest_picks(found.signatures, pick_positions(run))
         scores = scores.assign(motifs=_top_motifs(found.coordinates).tolist(), closest=closest, cosine=cosines)
     table = scores.reindex(range(len(problems))).assign(row=problems.rows, left_out=screening(run))
     table = table.sort_values("pick", kind="stable").head(MAX_LISTED).rename(columns={"due_to_metric": "metric"})

@@ -178,7 +178,7 @@ def leave_out(problems: Pool, benchmarks: Sequence[Pool] = (), maths: bool = Tru
             reasons[index] = reasons[original[index]] = "in a benchmark"
     return reasons
 
-# %% ../nbs/00_pool.ipynb #90068604
+# %% ../nbs/00_pool.ipynb #d76de9c0
 def has_own_reward(run: Run) -> bool:
     return bool(run.given_reward or run.settings.reward)
 
@@ -214,12 +214,15 @@ HUB_BENCHMARKS = {
 def read_beside(run: Run, source: str, split: str, with_golds: bool) -> Pool:
     """Read another file of problems. The columns named for the pool are used where this file has them too."""
     settings, source = run.settings, source if Path(source).exists() else HUB_BENCHMARKS.get(source.lower(), source)
+    # In a published benchmark "3,5" is a list, so the pool's decimal comma reaches only spreadsheets and its own kind.
+    kinds = {".csv", ".tsv", Path(settings.pool or "").suffix.lower()}
+    decimal = settings.decimal if kinds & set(Path(source.lower()).suffixes) and Path(source).is_file() else None
     if settings.problem or settings.answer:
         try:
-            return read_pool(source, settings.problem, settings.answer, settings.decimal, split, with_golds)
+            return read_pool(source, settings.problem, settings.answer, decimal, split, with_golds)
         except IrdsError:
             pass
-    return read_pool(source, split=split, with_golds=with_golds)
+    return read_pool(source, decimal=decimal, split=split, with_golds=with_golds)
 
 
 @per_run

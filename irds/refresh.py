@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KEPT_WHEN_TRIED', 'Refresher', 'outcomes', 'refresh_during']
 
-# %% ../nbs/14_refresh.ipynb #1036e453
+# %% ../nbs/14_refresh.ipynb #b6e7cfc5
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .data.signal import Counts
+from .data.signal import Counts, reaches
 from .runs.messages import IrdsError
 from .selection import Design
 
@@ -41,17 +41,19 @@ class Refresher:
         self.design = replace(self.design, counts=Counts(*updated))
         return list(self.problems[self.design.picks(count).indices].tolist())
 
-# %% ../nbs/14_refresh.ipynb #e8bb56c1
+# %% ../nbs/14_refresh.ipynb #8195c8f5
 def outcomes(problems: Sequence[int], rewards: NDArray[Any], threshold: float | None) -> pd.DataFrame:
     """A line for each rollout that got a reward."""
     graded = ~np.isnan(rewards)
     if threshold is None and not np.isin(rewards[graded], (-1, 0, 1)).all():
         raise IrdsError("refresh cannot tell which of these rewards are successes; select with reward_threshold")
-    won = rewards >= (1 if threshold is None else threshold)
+    won = reaches(rewards, 1 if threshold is None else threshold)
     return pd.DataFrame({"problem": problems, "successes": won, "rollouts": 1})[graded]
 
-# %% ../nbs/14_refresh.ipynb #ee3028bb
-def refresh_during(trainer: Any, refresher: Refresher, picks: Sequence[int], reward: int = 0) -> None:
+# %% ../nbs/14_refresh.ipynb #f7ea080a
+def refresh_during(
+    trainer: Any, refresher: Refresher, picks: Sequence[int], reward: int = 0, threshold: float | None = None
+) -> None:
     """Add the callback to a `GRPOTrainer`. Problems are rows of its dataset; `reward` is the verifier's place."""
     from accelerate.utils import gather_object
     from datasets import Dataset
@@ -73,7 +75,7 @@ def refresh_during(trainer: Any, refresher: Refresher, picks: Sequence[int], rew
         rewards = score(inputs, *args, **kwargs)
         if "irds_row" in inputs[0]:
             rows = gather_object([row["irds_row"] for row in inputs])
-            seen.append(outcomes(rows, rewards[:, reward].cpu().numpy(), settings.reward_threshold))
+            seen.append(outcomes(rows, rewards[:, reward].cpu().numpy(), threshold))
         return rewards
 
     class Reselect(TrainerCallback):

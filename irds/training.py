@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_stage', 'Trained', 'process_count', 'train_as_process', 'write_history']
 
-# %% ../nbs/11_training.ipynb #b2a53f18
+# %% ../nbs/11_training.ipynb #af3f49ea
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,13 +20,11 @@ from .engines.bank import fits_context, sampling_settings
 from .engines.generation import engine_name, gpu_count
 from irds.engines.models import (
     frozen_tokenizer,
-    load_tokenizer,
-    load_weights,
     model_key,
-    placement,
     release_model,
     run_model,
     store_model,
+    trainable,
 )
 from .engines.prompts import Prompting, encode_prompt
 from .engines.vllm import quiet_vllm
@@ -65,7 +63,7 @@ class Trained:
             pd.DataFrame({"reward": reward, "wasted": reward.isin([0, 1])}).groupby(groups["step"]).mean().reset_index()
         )
 
-# %% ../nbs/11_training.ipynb #da43bb59
+# %% ../nbs/11_training.ipynb #66d1f612
 def _rows(run: Run, problems: Sequence[int]) -> list[dict[str, Any]]:
     """The dataset's row for each of the problems that leaves room for a completion."""
     source, prompting = run_model(run), Prompting.of(run)
@@ -83,8 +81,8 @@ def _train(run: Run, entry: Entry, picks: list[int], processes: int) -> None:
     from datasets import Dataset
     from trl.trainer.grpo_config import GRPOConfig
 
-    settings, (device, dtype), history = run.settings, placement(run), list[pd.DataFrame]()
-    tokenizer, arguments = load_tokenizer(run_model(run)), grpo_settings(run, len(picks), processes)
+    settings, history = run.settings, list[pd.DataFrame]()
+    (model, tokenizer), arguments = trainable(run, run_model(run)), grpo_settings(run, len(picks), processes)
     rows = _rows(run, eligible(run).tolist() if settings.method == "refresh" else picks)
     if _uses_vllm(run):
         quiet_vllm()
@@ -104,7 +102,7 @@ def _train(run: Run, entry: Entry, picks: list[int], processes: int) -> None:
         arguments,
         settings.lora_rank,
         follow,
-        model=load_weights(run_model(run), device, dtype if settings.lora_rank else "float32"),
+        model=model,
         reward_funcs=recording_reward(run, history),
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
@@ -146,7 +144,7 @@ def _build(run: Run, entry: Entry) -> dict[str, Any]:
     wasted = round(Trained(entry.folder, groups).curve["wasted"].mean(), 4)
     return {"tokens": int(groups["tokens"].sum()), "ungraded": ungraded, "wasted_groups": wasted}
 
-# %% ../nbs/11_training.ipynb #baabb9db
+# %% ../nbs/11_training.ipynb #726cd596
 def _inputs(run: Run) -> dict[str, Any]:
     # Keyed by what was picked and not by how, so two selectors that agree share one training run.
     problems, picks = run_pool(run), selection_stage(run)["problem"].tolist()
@@ -154,6 +152,8 @@ def _inputs(run: Run) -> dict[str, Any]:
     reachable = [*picks, *eligible(run).tolist()] if is_refreshed else picks
     records = problems.table.records(problems.rows[reachable].tolist()) if has_own_reward(run) else None
     discounts = {"tried": KEPT_WHEN_TRIED, **run.settings.only("refresh_every", "refresh_discount")}
+    if run.settings.reward_threshold is not None:  # What 0.2.0 stored for such a run had the threshold applied twice.
+        discounts["thresholds"] = 1
     return {
         **({"design": selection_stage.key(run), **discounts} if is_refreshed else {}),
         "model": model_key(run),

@@ -6,6 +6,7 @@ format:
     theme: cosmo
     toc: true
     code-overflow: wrap
+    html-math-method: mathml  # The browser draws it, so the site needs no other host.
 
 website:
   navbar:

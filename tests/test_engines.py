@@ -235,3 +235,18 @@ def test_every_name_that_we_use_is_in_vllms_source():
     assert "shutdown" in members("v1/engine/core_client.py", "MPClient")
     served = members("entrypoints/openai/completion/protocol.py", "CompletionRequest")
     assert {"top_k", "min_p", "repetition_penalty", "structured_outputs"} <= served
+
+
+def test_a_revision_is_the_main_models_alone(monkeypatch, tmp_path):
+    from irds.engines.models import model_source
+    from irds.runs.run import Run
+    from irds.runs.settings import Settings
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for name, branch, commit in (("main", "main", "a"), ("main", "old", "b"), ("namer", "main", "c")):
+        home = tmp_path / f"models--lab--{name}"
+        for path, text in ((f"refs/{branch}", commit * 40), (f"snapshots/{commit * 40}/config.json", "{}")):
+            (home / path).parent.mkdir(parents=True, exist_ok=True)
+            (home / path).write_text(text)
+    run = Run(Settings(model="lab/main", revision="old", runs_dir=str(tmp_path)))
+    assert [model_source(run, name).revision for name in ("lab/main", "lab/namer")] == ["b" * 40, "c" * 40]

@@ -118,3 +118,9 @@ def test_the_manual_lists_every_setting():
     assert (ROOT / "docs" / "settings.md").read_text().strip() == irds.runs.reference.settings_page(), "run make export"
     listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(Settings.model_fields)
+
+
+@pytest.mark.parametrize("line", ["sweep toy -p jobs=2", "select toy:train:40 --out o.jsonl -p controls=false"])
+def test_only_settings_can_be_given_with_p(line):
+    result = command("irds", *line.split())
+    assert result.returncode == 1 and result.stderr.startswith("irds: unknown setting")

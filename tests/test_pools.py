@@ -14,7 +14,8 @@ import pytest
 import irds
 from irds.data import tables
 from irds.data.similarity import near_pairs, tokens
-from irds.pool import read_pool
+from irds.pool import read_beside, read_pool
+from irds.runs.api import open_run
 from irds.runs.messages import IrdsError
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -312,3 +313,11 @@ def test_cells_that_could_be_misread(workdir):
     with pytest.raises(IrdsError, match="line 2: the answer 0,5 may have a decimal comma"):
         read_pool("tabs.tsv")
     assert read_pool("tabs.tsv", decimal="comma").golds == [["0.5"]]
+
+
+@pytest.mark.parametrize("columns", [{}, {"problem": "problem"}])
+def test_a_decimal_comma_reaches_a_spreadsheet_benchmark_and_not_a_published_one(workdir, columns):
+    (workdir / "own.csv").write_text("problem;answer\nHalf of three?;1,500\n")
+    (workdir / "published.jsonl").write_text(json.dumps({"problem": "The roots?", "answer": "3,5"}))
+    run = open_run("test", "pool.csv", None, {"decimal": "comma", **columns})
+    assert [read_beside(run, name, "test", True).gold(0) for name in ("own.csv", "published.jsonl")] == ["1.500", "3,5"]

@@ -56,6 +56,12 @@ def test_equal_arms_seldom_differ_and_two_tries_do_not_win():
         assert abs(np.mean([result.win_rate for result in results]) - 0.5) < 0.04
 
 
+def test_a_baseline_that_solves_every_task_spends_no_more():
+    curve = retry_curve([[False, True]] * 30, [[10, 10]] * 30, ordered=True)
+    result = equal_token_test([1] * 30, [5000] * 30, curve)
+    assert (result.baseline_tries, result.baseline_tokens, result.difference) == (2, 20, 0)
+
+
 def test_the_command_reads_the_curve_between_two_tries():
     write("m.jsonl", logged("SSSSSSSF" * 8, 125)), write("b.jsonl", COIN)
     flags = "reflect compare --method m.jsonl --baseline b.jsonl --out out.json -p baseline_charge=spent"

@@ -10,12 +10,12 @@ import pytest
 
 from irds.engines.toy import toy_tokenizer
 from irds.reflection import api
-from irds.reflection.anchors import ANCHOR, Assertion, parse_anchor
+from irds.reflection.anchors import ANCHOR, Assertion, cited_step, parse_anchor
 from irds.reflection.budget import Items, choose
 from irds.reflection.classifier import load_classifier
 from irds.reflection.curation import curation
 from irds.reflection.demo import CONFIRMING, DITHERING, SLIPS, demo_records
-from irds.reflection.trajectories import acting_calls, all_texts, visible_from
+from irds.reflection.trajectories import Span, Trajectory, acting_calls, all_texts, visible_from
 from irds.runs.messages import IrdsError
 from irds.runs.run import Run
 from irds.runs.settings import load_settings
@@ -292,3 +292,10 @@ def test_a_refitted_classifier_follows_corrected_spans(tmp_path, options, model)
     new = [record("Good, the flux gauge reads 77.")]
     kinds = [run_on(api.profile, new, tmp_path, options, **more)[0]["spans"][0]["kind"] for more in ({}, fitted)]
     assert kinds == ["confirmatory", "diagnostic"]
+
+
+def test_all_of_a_note_is_about_an_earlier_attempt_and_nothing_after_it():
+    text = f'<reflection attempt="earlier">{"I went wrong. " * 9}\n\nLate.</reflection>\nAfter.'
+    trajectory = Trajectory("t", True, [{"role": "user", "content": "Go."}, {"role": "assistant", "content": text}])
+    spans = {word: Span(1, text.index(word), text.index(word) + 4, "diagnostic") for word in ("Late", "After")}
+    assert [cited_step(trajectory, span, word) for word, span in spans.items()] == [None, 0]

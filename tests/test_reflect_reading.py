@@ -145,3 +145,8 @@ def test_public_logs_have_their_published_outcomes(shared_data, corpus, outcomes
     assert (
         len({item.group for item in found if item.success} & {i.group for i in found if not i.success}) == mixed_tasks
     )
+
+
+def test_a_float32_reward_reaches_the_threshold_that_it_equals(tmp_path):
+    lines = [json.dumps({"task_id": "sum", "reward": reward, "messages": CHAT}) for reward in (0.699999988, 0.699)]
+    assert [each.success for each in read(tmp_path, "\n".join(lines), threshold=0.7)] == [True, False]

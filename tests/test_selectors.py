@@ -16,6 +16,7 @@ from irds.gradients import gold_example
 from irds.lab import tasks
 from irds.motifs.prior import learned_trainability, predicted_rates
 from irds.refresh import Refresher
+from irds.results.table import grid_keys
 from irds.rivals.geometry import alignment_scores
 from irds.rivals.likelihood import ifd_scores, loss_stage
 from irds.runs.api import open_run
@@ -70,6 +71,14 @@ def test_each_ablation_changes_the_picks(toy, toy_frame, stores):
         == spelt_out
         != picks(toy, toy_frame, method="paper", trainability_power=0)
     )
+    ours_again = {"prior": "learned", "twin_discount": True, "trainability_power": 1.5}
+    assert tuple(picks(toy, toy_frame, method="paper", **ours_again)) == found[0]
+
+
+def test_the_papers_defaults_are_no_axis_of_a_sweep(toy):
+    quick = {name: value for name, value in toy.items() if name != "profile"} | {"pool": "toy:train:120"}
+    table = irds.sweep("toy", {"method": ["paper", "irds"]}, ablate={"twin_discount": [True]}, **quick).table
+    assert table.arm.tolist() == ["paper", "twin_discount = True", "irds"] and grid_keys(table) == []
 
 
 def test_hardest_and_length_follow_their_rules(toy_frame):
@@ -181,6 +190,21 @@ def test_refresh_trains_on_new_problems_with_no_extra_rollouts(toy, toy_frame):
     assert set(refreshed.query("step == 1").problem) < set(fixed.problem)
     assert fixed.problem.nunique() == 16 < refreshed.problem.nunique()
     assert (refreshed.rollouts == 8).all() and len(refreshed) == len(fixed)
+
+
+def test_refresh_applies_a_reward_threshold_once(toy, toy_frame):
+    def scaled(completions, **columns):
+        return [10.0 * (sum(map(ord, str(text))) % 2) for text in completions]
+
+    def unit(completions, **columns):
+        return [reward / 10 for reward in scaled(completions)]
+
+    recipe = {"method": "refresh", "budget": 16, "prompts_per_step": 8, "train_steps": 6}
+    shaped, plain = (
+        training_stage(toy_run(toy, toy_frame, **recipe, **own)).history
+        for own in ({"reward": scaled, "reward_threshold": 5}, {"reward": unit})
+    )
+    assert shaped.equals(plain)
 
 
 def test_no_lab_test_problem_is_in_a_pool_or_in_pre_training():

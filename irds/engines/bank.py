@@ -6,7 +6,7 @@
 __all__ = ['DEFAULT_MAX_NEW_TOKENS', 'FIRST_SHARD', 'Wanted', 'sampling_settings', 'bank_key', 'prompt_keys', 'fits_context',
            'completions']
 
-# %% ../../nbs/engines/10_bank.ipynb #74b29db4
+# %% ../../nbs/engines/10_bank.ipynb #2996dbda
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -16,14 +16,14 @@ import pandas as pd
 
 from .generation import engine_key, engine_name, generate
 from .interface import Completion, Request, Sampling
-from .models import ModelSource, frozen_tokenizer, model_config, placement
+from .models import ModelSource, context_length, frozen_tokenizer, model_config, placement
 from .prompts import Prompting, encode_prompt
 from ..pool import Pool
 from ..runs.messages import progress
 from ..runs.run import Run
 from ..runs.store import Entry, digest
 
-# %% ../../nbs/engines/10_bank.ipynb #9973c378
+# %% ../../nbs/engines/10_bank.ipynb #3030b781
 DEFAULT_MAX_NEW_TOKENS = 1024
 FIRST_SHARD = 32  # Small, so that a limit that is too low shows itself early.
 
@@ -45,8 +45,7 @@ def prompt_keys(run: Run, problems: Pool, indices: Sequence[int]) -> dict[str, i
 
 
 def fits_context(run: Run, source: ModelSource, prompt_ids: Sequence[int]) -> bool:
-    context = getattr(model_config(source), "max_position_embeddings", None)
-    return not context or bool(len(prompt_ids) + sampling_settings(run)["max_new_tokens"] <= context)
+    return bool(len(prompt_ids) + sampling_settings(run)["max_new_tokens"] <= context_length(model_config(source)))
 
 # %% ../../nbs/engines/10_bank.ipynb #c1892c28
 Wanted = Sequence[tuple[str, Any, list[int]]]  # For each prompt: its key, its turns, and the sample numbers to draw.

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['BUILT_IN', 'choose_device', 'placement', 'ModelSource', 'folder_source', 'hub_source', 'quiet_transformers',
            'store_model', 'model_source', 'run_model', 'sampled_model', 'model_key', 'load_tokenizer', 'load_weights',
-           'frozen_tokenizer', 'model_config', 'parameter_count', 'Load', 'release_model', 'held', 'Frozen',
-           'weights_of', 'frozen_model']
+           'trainable', 'context_length', 'frozen_tokenizer', 'model_config', 'parameter_count', 'Load',
+           'release_model', 'held', 'Frozen', 'weights_of', 'frozen_model']
 
-# %% ../../nbs/engines/01_models.ipynb #60f2693f
+# %% ../../nbs/engines/01_models.ipynb #362b9bb5
 import os
 import shutil
 import sys
@@ -17,6 +17,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .interface import Advance, Groups, Request, Sampling
 from .toy import train_toy
@@ -88,7 +90,7 @@ def hub_source(name: str, revision: str | None) -> ModelSource:
     commit = Path(config).parent.name
     return ModelSource(name, f"{name}@{commit}", commit)
 
-# %% ../../nbs/engines/01_models.ipynb #ddbcbf1e
+# %% ../../nbs/engines/01_models.ipynb #0d4b8d76
 def quiet_transformers() -> Any:
     """transformers, with telemetry and its own progress bars off. It takes seconds to import, so callers ask late."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -131,7 +133,8 @@ def model_source(run: Run, name: str) -> ModelSource:
     folder = BUILT_IN[name](run) if name in BUILT_IN else Path(name).expanduser()
     if not folder.is_dir() and (folder.exists() or name.startswith((".", "/", "~"))):
         raise IrdsError(f"the model {name!r} is not a folder")
-    return folder_source(folder) if folder.is_dir() else hub_source(name, run.settings.revision)
+    revision = run.settings.revision if run.settings.model in (None, name) else None  # A commit is one model's own.
+    return folder_source(folder) if folder.is_dir() else hub_source(name, revision)
 
 
 @per_run
@@ -153,7 +156,7 @@ def model_key(run: Run, source: ModelSource | None = None) -> list[str]:
     """What a model's outputs depend on: its content and its precision."""
     return [(source or run_model(run)).identity, placement(run)[1]]
 
-# %% ../../nbs/engines/01_models.ipynb #3bf85205
+# %% ../../nbs/engines/01_models.ipynb #36139a3e
 def _from_pretrained(loader: str, source: ModelSource, **options: Any) -> Any:
     try:
         return getattr(quiet_transformers(), loader).from_pretrained(
@@ -170,7 +173,20 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 
 def load_weights(source: ModelSource, device: str, dtype: str) -> Any:
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it gives each layer's
+    # temporaries back to the system, and faulting them in again takes a seventh of a CPU's time.
+    np.empty(31 * 2**20, np.uint8)
     return _from_pretrained("AutoModelForCausalLM", source, dtype=dtype, use_safetensors=True).to(device).eval()
+
+
+def trainable(run: Run, source: ModelSource) -> tuple[Any, Any]:
+    """A model and its tokenizer. Weights that are trained directly stay in full precision."""
+    device, dtype = placement(run)
+    return load_weights(source, device, dtype if run.settings.lora_rank else "float32"), load_tokenizer(source)
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**30
 
 
 @lru_cache(maxsize=2)

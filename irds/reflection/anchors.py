@@ -8,14 +8,14 @@ __all__ = ['MAX_ANCHOR_TOKENS', 'MAX_WORDS', 'LONGEST_SENTENCE', 'DIAG', 'OBS', 
            'Assertion', 'Stuck', 'parse_anchor', 'failure_types', 'failure_type', 'terms', 'cause_and_fix', 'met_error',
            'is_real_step', 'cited_step', 'span_assertion']
 
-# %% ../../nbs/reflection/04_anchors.ipynb #eeca4bac
+# %% ../../nbs/reflection/04_anchors.ipynb #d2d86f12
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .passages import sentences, values
-from .trajectories import Span, Trajectory
+from .trajectories import Span, Trajectory, fields
 from ..runs.messages import IrdsError
 
 # %% ../../nbs/reflection/04_anchors.ipynb #b1dbe16d
@@ -186,7 +186,7 @@ def cause_and_fix(text: str) -> tuple[str, str]:
     best_cause = max(causes, key=lambda cause: bool(ATTRIBUTION.search(cause)), default="")
     return best_cause, max(fixes[:2], key=lambda fix: bool(values(fix) or '"' in fix), default="")
 
-# %% ../../nbs/reflection/04_anchors.ipynb #9ad6f28f
+# %% ../../nbs/reflection/04_anchors.ipynb #c6fb0259
 ERROR = re.compile(
     r"\b(?:\w*error|exception|traceback|invalid|fail(?:ed|ure)|denied|not found|could not|cannot|no results"
     r"|nothing happens|no such|incorrect|syntax)\b",
@@ -211,9 +211,10 @@ def is_real_step(step: int | None, trajectory: Trajectory, span: Span) -> bool:
 
 
 def cited_step(trajectory: Trajectory, span: Span, text: str) -> int | None:
-    before = (trajectory.messages[span.message]["content"] or "")[max(0, span.start - 40) : span.start]
+    own = fields(trajectory.messages[span.message])[span.field]
+    is_in_note = own.rfind('attempt="earlier"', 0, span.start) > own.rfind("</reflection>", 0, span.start)
     is_first = trajectory.steps[span.message] == 1
-    if 'attempt="earlier"' in before or EARLIER.search(text):
+    if is_in_note or EARLIER.search(text):
         return None
     if is_first and re.search(r"\b(?:previous|last|earlier|this) attempt\b", text, re.I):
         return None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Place', 'Logs', 'Result', 'profile', 'curate', 'fit', 'train', 'compare', 'play']
 
-# %% ../../nbs/reflection/17_api.ipynb #be33f859
+# %% ../../nbs/reflection/17_api.ipynb #704f8dd4
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,14 +16,15 @@ from typing import Any
 from ..engines.models import run_model
 from .anchors import failure_types
 from .classifier import load_classifier
-from .curation import beside, counted, curation, write_curated
+from .curation import counted, curation, write_curated
 from .features import run_text
 from .fitting import borrow_labels, fit_classifier, shipped_examples
 from .profile import json_lines, profile_lines, run_logs, run_tokenizer
 from .report import headline, write_report
 from .testing.compare import compare_logs
-from ..runs.api import check_outputs
+from .trl_files import beside
 from ..runs.messages import IrdsError, suggest
+from ..runs.outputs import check_outputs
 from ..runs.run import Run
 from ..runs.settings import load_settings
 from ..runs.store import json_bytes, write_atomically

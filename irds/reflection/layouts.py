@@ -6,13 +6,14 @@
 __all__ = ['ROLES', 'CONVERSATIONS', 'PROMPTS', 'COMPLETIONS', 'VERDICTS', 'REWARDS', 'WORDS', 'KNOWN_KEYS', 'chat_messages',
            'earlier_notes', 'take_messages', 'reward_of', 'outcome', 'to_trajectory']
 
-# %% ../../nbs/reflection/01_layouts.ipynb #a4524211
+# %% ../../nbs/reflection/01_layouts.ipynb #560a69d9
 import json
 import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..data.signal import reaches
 from ..data.tables import plain_name, unpack
 from .trajectories import KINDS, Message, Span, Trajectory, fields
 from ..runs.messages import IrdsError
@@ -194,7 +195,7 @@ def take_messages(record: dict[str, Any]) -> list[Message] | None:
         return _exchange(str(record.get("name", "")), earlier_notes(record.pop("memory")))
     return None
 
-# %% ../../nbs/reflection/01_layouts.ipynb #b17ec9c4
+# %% ../../nbs/reflection/01_layouts.ipynb #565a6cee
 VERDICTS = ("success", "is_success", "resolved", "is_correct", "correct", "passed", "won")
 REWARDS = ("reward", "score", "total_reward")
 WORDS = {
@@ -226,7 +227,7 @@ def outcome(record: dict[str, Any], threshold: float | None) -> bool | None:
     if (reward := reward_of(record)) is None:
         return None
     if threshold is not None:
-        return reward >= threshold
+        return bool(reaches(reward, threshold))
     return True if reward == 1 else False if reward <= 0 else None
 
 # %% ../../nbs/reflection/01_layouts.ipynb #b082340c

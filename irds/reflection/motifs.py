@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRAINING_TEXTS', 'reflection_sae', 'stored_encoder', 'leading_motifs']
 
-# %% ../../nbs/reflection/14_motifs.ipynb #6a4d6eef
+# %% ../../nbs/reflection/14_motifs.ipynb #961a329b
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,9 +20,9 @@ from ..engines.models import frozen_model, placement
 from ..motifs.codes import mean_mass
 from .classifier import Encoder
 from ..runs.run import Run
-from ..sae import SAE, train_sae
+from ..sae import SAE, sizes_for, train_sae
 
-# %% ../../nbs/reflection/14_motifs.ipynb #556dbaa1
+# %% ../../nbs/reflection/14_motifs.ipynb #54d8cffe
 TRAINING_TEXTS = 4096
 
 
@@ -33,8 +33,7 @@ def _shard(run: Run, texts: Sequence[str]) -> Shard:
 
 def reflection_sae(run: Run, texts: Sequence[str]) -> SAE:
     settings, activations = run.settings, _shard(run, in_hash_order(texts)[:TRAINING_TEXTS]).activations
-    width = min(settings.sae_width, max(2 * settings.sae_k, len(activations) // 16))
-    sizes = width, settings.sae_k, settings.sae_steps or 300, min(settings.sae_batch, len(activations)), settings.seed
+    sizes = sizes_for(settings, len(activations), settings.sae_steps or 300)
     return train_sae(activations, *sizes, device=placement(run)[0])
 
 

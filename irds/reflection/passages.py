@@ -43,7 +43,7 @@ def sentences(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
             yield stop - len(piece.lstrip()), start + len(piece.rstrip())
         start = following
 
-# %% ../../nbs/reflection/03_passages.ipynb #b57dc1e3
+# %% ../../nbs/reflection/03_passages.ipynb #15720ac8
 @dataclass(frozen=True)
 class Passage:
     message: int
@@ -52,7 +52,6 @@ class Passage:
     end: int
     marked: bool = False
     outer: tuple[int, int] | None = None  # The range with its tag or label, which goes if the whole passage goes.
-    earlier_attempt: bool = False
 
 
 def _scan(text: str, index: int, name: str, open_until: int, is_final: bool) -> Iterator[Passage]:
@@ -73,8 +72,7 @@ def _scan(text: str, index: int, name: str, open_until: int, is_final: bool) -> 
         if stack:
             is_whole = before and after and tag == stack[-1] != "think" and not before["closes"] and after["closes"]
             outer = (before.start(), after.end()) if is_whole and before and after else None
-            earlier = bool(before and "earlier" in (before["attributes"] or ""))
-            yield Passage(index, name, start, end, bool(re.fullmatch(MARKED_TAGS, stack[-1])), outer, earlier)
+            yield Passage(index, name, start, end, bool(re.fullmatch(MARKED_TAGS, stack[-1])), outer)
         elif before and label.endswith(("reflection", "thought", "think", "reasoning")):
             if after is None:  # What follows the label's own line may be an action or the answer.
                 end = start + len(text[start:].partition("\n")[0])

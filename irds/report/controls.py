@@ -6,7 +6,7 @@
 __all__ = ['SHUFFLES', 'MAX_JUDGED', 'recluster_stage', 'control_stage', 'directions', 'with_shuffled_outcomes', 'spectrum',
            'with_fresh_outcomes', 'agreement', 'reruns']
 
-# %% ../../nbs/report/04_controls.ipynb #d6ad2c23
+# %% ../../nbs/report/04_controls.ipynb #f8e459be
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ from ..pool import eligible, run_pool
 from ..runs.run import Run, Stage
 from ..runs.store import Entry
 from ..sae import sae_stage
-from ..selection import Design, run_design, selection_stage
+from ..selection import Design, pick_positions, run_design, selection_stage
 
 # %% ../../nbs/report/04_controls.ipynb #cce54284
 def _pass_rates(design: Design, groups: NDArray[np.intp]) -> NDArray[np.float64]:
@@ -106,7 +106,7 @@ def reruns(
     lines = pd.DataFrame({"rerun": name, **agreement(design, picks, others)} for name, others in subsets)
     return lines.groupby("rerun", sort=False).mean().reset_index()
 
-# %% ../../nbs/report/04_controls.ipynb #9c5177f0
+# %% ../../nbs/report/04_controls.ipynb #66ed0bb9
 MAX_JUDGED = 10_000
 
 
@@ -131,7 +131,7 @@ recluster_stage = Stage(
 
 def _build(run: Run, entry: Entry) -> dict[str, Any]:
     whole, seed, codes = run_design(run), run.settings.seed, code_stage(run)
-    picks, total = np.searchsorted(eligible(run), selection_stage(run)["problem"]), len(eligible(run))
+    picks, total = pick_positions(run), len(eligible(run))
     judged = np.sort(np.random.default_rng(seed).permutation(total)[:MAX_JUDGED])
     design = whole.among(judged)
     if len(judged) < total:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'BASE', 'parse_arms', 'count_successes', 'judge', 'Evaluation', 'evaluate']
 
-# %% ../../nbs/results/03_checkpoints.ipynb #a3cc0077
+# %% ../../nbs/results/03_checkpoints.ipynb #68803099
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,8 +30,9 @@ from irds.results.comparison import (
     with_verdicts,
 )
 from ..rollouts import describe_rollouts, grade_rollouts, tally
-from ..runs.api import check_outputs, open_run
+from ..runs.api import open_run
 from ..runs.messages import IrdsError
+from ..runs.outputs import check_outputs
 from ..runs.run import Run
 from ..runs.store import digest, json_bytes, write_atomically
 from ..statistics import bootstrap_interval, pass_at_k

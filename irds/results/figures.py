@@ -22,16 +22,17 @@ from .table import conditions, gains, grid_keys, label, scored, summary
 from ..runs.messages import IrdsError, first_line, say
 from ..runs.style import METHOD_COLOURS, method_colour, panels, save_figure
 
-# %% ../../nbs/results/02_figures.ipynb #ae24d7e5
+# %% ../../nbs/results/02_figures.ipynb #e353706a
 Drawn = tuple[Any, pd.DataFrame]
 
 
-def _bars(axis: Any, rows: pd.DataFrame, columns: list[str], colours: list[str], sign: int = 1) -> None:
-    middle, low, high = (sign * 100 * rows[column].astype(float) for column in columns)
+def _bars(axis: Any, rows: pd.DataFrame, columns: list[str], colours: list[str]) -> None:
+    middle, low, high = (100 * rows[column].astype(float) for column in columns)
     axis.axvline(0, color="0.75", linewidth=0.8, zorder=0)
     axis.hlines(range(len(rows)), low, high, colors=colours, linewidth=1.6)
     axis.scatter(middle, range(len(rows)), c=colours, s=24, zorder=3)
     axis.set(yticks=range(len(rows)), yticklabels=rows["arm"], ylim=(len(rows) - 0.4, -0.6))
+    axis.locator_params(axis="x", nbins=5)
     axis.grid(axis="y", color="0.94")
     axis.set_axisbelow(True)
 
@@ -44,7 +45,7 @@ def comparison_figure(table: pd.DataFrame) -> Drawn:
     for (values, rows), (left, right) in zip(groups, axes, strict=True):
         colours, first = [method_colour(method_of[arm]) for arm in rows["arm"]], rows["arm"].iloc[0]
         _bars(left, rows, ["gain", "gain_low", "gain_high"], colours)
-        _bars(right, rows, ["difference", "ci_low", "ci_high"], colours, sign=-1)
+        _bars(right, rows, ["difference", "ci_low", "ci_high"], colours)
         left.set_title(label(values), loc="left")
         right.set_title(
             f"{rows['seeds'].min()} seeds, 95% intervals" if rows["seeds"].min() > 1 else "One seed: no interval",
@@ -52,7 +53,7 @@ def comparison_figure(table: pd.DataFrame) -> Drawn:
             color="0.4",
         )
         left.set_xlabel("Gain in accuracy from training (points)")
-        right.set_xlabel(f"Paired difference from {first} (points)")
+        right.set_xlabel(f"{first} leads by (points, paired)")
     return figure, numbers
 
 # %% ../../nbs/results/02_figures.ipynb #4ac36fa8

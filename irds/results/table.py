@@ -83,7 +83,7 @@ def write_table(table: pd.DataFrame, folder: Path) -> None:
     write_atomically(folder / "results.parquet", table.to_parquet(compression="zstd"))
     write_atomically(folder / "results.csv", csv_bytes(table.drop(columns=LISTS, errors="ignore")))
 
-# %% ../../nbs/results/01_table.ipynb #192708f8
+# %% ../../nbs/results/01_table.ipynb #453649d3
 def scored(table: pd.DataFrame) -> pd.DataFrame:
     """The lines of the cells that were trained and evaluated."""
     return table[table["gain"].notna()] if "gain" in table else table.iloc[:0]
@@ -93,7 +93,7 @@ def grid_keys(table: pd.DataFrame) -> list[str]:
     """The settings that vary, apart from the method, the seed and the ablations."""
     plain = table[table["ablation"] == ""]
     names = [name for name in table if name in Settings.model_fields and name not in ("method", "seed")]
-    return [name for name in names if plain[name].nunique(dropna=False) > 1]
+    return [name for name in names if plain.groupby("method")[name].nunique(dropna=False).max() > 1]
 
 
 def conditions(table: pd.DataFrame, keys: list[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:

@@ -18,7 +18,7 @@ import typer
 
 from .messages import IrdsError
 
-# %% ../../nbs/runs/09_cli.ipynb #ddb4937a
+# %% ../../nbs/runs/09_cli.ipynb #7b788289
 app = typer.Typer(
     help="Decide what to train on.",
     add_completion=False,
@@ -42,9 +42,13 @@ Profile = Annotated[Text, _option("Start from this section of settings.ini.", "N
 
 
 def parse_overrides(pairs: list[str] | None) -> dict[str, Any]:
+    from irds.runs.settings import check_names
+
     if bad := [pair for pair in pairs or [] if "=" not in pair]:
         raise IrdsError(f"-p takes KEY=VALUE, not {bad[0]!r}")
-    return {key.strip().replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs or [])}
+    given = {key.strip().replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs or [])}
+    check_names(given)  # They become keywords, and must not be taken for a function's own.
+    return given
 
 
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:

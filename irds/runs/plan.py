@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_stages', 'Sizes', 'token_lines', 'space_lines', 'plan_profile']
 
-# %% ../../nbs/runs/12_plan.ipynb #ef131081
+# %% ../../nbs/runs/12_plan.ipynb #52e28689
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -16,7 +16,6 @@ import numpy as np
 
 from ..activations import activation_stage, corpus_source, corpus_stage
 from ..baselines import selector, subset_size
-from ..clustering import motif_stage
 from ..data.check import estimate_tokens
 from ..data.streams import is_streamed
 from ..engines.bank import sampling_settings
@@ -26,14 +25,14 @@ from ..engines.models import BUILT_IN, model_config, parameter_count, placement,
 from ..evaluation import benchmark_pools, evaluation_stage
 from ..gradients import gradient_stage
 from ..grading.rewards import run_reward
-from ..motifs.codes import code_stage
 from ..pool import HUB_BENCHMARKS, run_pool
+from ..reflection.learning.cloning import run_environment
+from ..reflection.worlds.alfworld import MAX_TURNS
 from ..rollouts import given_counts, is_adaptive, rollout_stage, samples_per_problem, to_sample
-from .driver import check_run, stage_notebooks
+from .driver import check_run, stage_notebooks, stages_of
 from .messages import IrdsError
 from .run import Run, Stage
 from .settings import Settings, load_settings
-from ..sae import sae_stage
 from ..selection import selection_stage
 from ..trainers.running import training_bytes
 from ..training import training_stage
@@ -62,24 +61,19 @@ def _unchecked(run: Run, *names: str) -> dict[str, str]:
             missing[name] = str(error)
     return missing
 
-# %% ../../nbs/runs/12_plan.ipynb #11702179
+# %% ../../nbs/runs/12_plan.ipynb #45b704f8
 def stored_stages(run: Run) -> dict[str, bool]:
-    settings, needs = run.settings, selector(run).inputs(run)  # These name stages, and make none.
-    adaptive = bool(needs.get("rollouts")) and is_adaptive(run)
-    has_motifs = "motifs" in needs or adaptive
-    streams = has_motifs and is_streamed(corpus_source(run) or ".")
-    corpus, trains = [corpus_stage] * streams, bool(settings.benchmarks)
-    waits: dict[Stage[Any], list[Stage[Any]]] = {
-        **{stage: [] for stage in corpus},
-        **dict.fromkeys([activation_stage, sae_stage, code_stage, motif_stage] * has_motifs, corpus),
-        **({rollout_stage: corpus * adaptive} if needs.get("rollouts") else {}),
-        **({gradient_stage: corpus * adaptive} if needs.get("gradients") else {}),
-        selection_stage: corpus,
-        **({training_stage: [selection_stage], evaluation_stage: [training_stage]} if trains else {}),
+    stages = [stage for notebook in stage_notebooks(run) for stage in stages_of(run, notebook)]
+    corpus = [corpus_stage] * (activation_stage in stages and is_streamed(corpus_source(run) or "."))
+    waits: dict[Stage[Any], list[Any]] = {
+        corpus_stage: [],
+        **dict.fromkeys((rollout_stage, gradient_stage), corpus * is_adaptive(run)),
+        training_stage: [selection_stage],
+        evaluation_stage: [training_stage],
     }
     found: dict[str, bool] = {}
-    for stage, earlier in waits.items():
-        found[stage.name] = all(found[each.name] for each in earlier) and stage.is_stored(run)
+    for stage in (*corpus, *stages):
+        found[stage.name] = all(found[each.name] for each in waits.get(stage, corpus)) and stage.is_stored(run)
     return found
 
 # %% ../../nbs/runs/12_plan.ipynb #6720068c
@@ -152,7 +146,7 @@ def _sizes(run: Run, missing: Mapping[str, str]) -> Sizes:
         known["parameters"] = float(named[1]) * 1e9
     return Sizes(**known)
 
-# %% ../../nbs/runs/12_plan.ipynb #36857554
+# %% ../../nbs/runs/12_plan.ipynb #22790fb7
 def _selection_plan(run: Run) -> dict[str, Mapping[str, str]]:
     missing = _unchecked(run, "model", "pool", "benchmarks")
     limit, plan = sampling_settings(run)["max_new_tokens"], dict[str, Mapping[str, str]]()
@@ -189,7 +183,8 @@ def _reflection_plan(run: Run) -> dict[str, Mapping[str, str]]:
             plan["Disk, estimated"] = {"each round's model": _amount(4 * sizes.parameters, "B")}
     if not settings.logs:
         attempts = settings.round_tasks + settings.round_grpo_steps * settings.prompts_per_step
-        tokens = attempts * settings.group_size * (settings.max_turns or 50) * (settings.max_new_tokens or 256)
+        turns = settings.max_turns or (MAX_TURNS if "games" in missing else run_environment(run).max_turns)
+        tokens = attempts * settings.group_size * turns * (settings.max_new_tokens or 256)
         plan["Generated tokens, at most"] = {f"each of {settings.loop_rounds} rounds": _amount(tokens, "")}
     return dict(plan)
 

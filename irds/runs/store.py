@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['digest', 'file_digest', 'write_atomically', 'json_bytes', 'Entry']
 
-# %% ../../nbs/runs/03_store.ipynb #2d638831
+# %% ../../nbs/runs/03_store.ipynb #8e4c1853
+import hashlib
 import json
 import os
 import uuid
@@ -23,18 +24,15 @@ from numpy.typing import NDArray
 
 from .messages import IrdsError, say
 
-# %% ../../nbs/runs/03_store.ipynb #81c2e2ee
+# %% ../../nbs/runs/03_store.ipynb #1c3b9501
 def digest(value: Any) -> str:
     """A hash of anything that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())[:24]
 
 
 def file_digest(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            hasher.update(chunk)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 # %% ../../nbs/runs/03_store.ipynb #6d615565
 def write_atomically(path: Path, content: bytes) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Grid', 'MAX_CELLS', 'parse_grid', 'Cell', 'plan_cells', 'shares', 'Sweep', 'sweep']
 
-# %% ../../nbs/runs/11_sweep.ipynb #6bec219b
+# %% ../../nbs/runs/11_sweep.ipynb #09c0b65c
 import functools
 import math
 import multiprocessing
@@ -21,6 +21,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..grading.workers import usable_cores
 from ..results.comparison import in_points
 from ..results.figures import redraw
 from ..results.table import cell_lines, grid_keys, label, scored, summary, write_table
@@ -120,7 +121,7 @@ def _setting_columns(cells: Sequence[Cell], names: Iterable[str]) -> pd.DataFram
         ablation=[cell.ablation for cell in cells], arm=[cell.ablation or cell.settings.method for cell in cells]
     )
 
-# %% ../../nbs/runs/11_sweep.ipynb #e4338142
+# %% ../../nbs/runs/11_sweep.ipynb #8c254cdb
 def shares(jobs: int, gpus: Sequence[str], cores: int) -> list[dict[str, str]]:
     """The environment of each process. With fewer GPUs than processes, they take turns."""
     own = [gpus[job::jobs] or gpus[job % max(len(gpus), 1) :][:1] for job in range(jobs)]
@@ -137,7 +138,7 @@ def _side_by_side(work: Iterable[tuple[Any, ...]], jobs: int) -> Iterator[list[d
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
     context = multiprocessing.get_context("spawn")
     waiting = context.SimpleQueue()
-    for share in shares(jobs, visible.split(",") if torch.cuda.device_count() else [], os.cpu_count() or 1):
+    for share in shares(jobs, visible.split(",") if torch.cuda.device_count() else [], usable_cores()):
         waiting.put(share)
     processes = ProcessPoolExecutor(jobs, context, _claim, (waiting,))
     try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['even_share', 'launch', 'serve']
 
-# %% ../../nbs/trainers/02_processes.ipynb #405b25ae
+# %% ../../nbs/trainers/02_processes.ipynb #cef0e249
 import json
 import os
 import subprocess
@@ -15,19 +15,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..grading.workers import usable_cores
 from ..runs.messages import IrdsError, first_line
 
 # %% ../../nbs/trainers/02_processes.ipynb #2bdb58e9
 def even_share(prompts: int, gpus: int) -> int:
     return max(count for count in range(1, max(gpus, 1) + 1) if prompts % count == 0)
 
-# %% ../../nbs/trainers/02_processes.ipynb #108601cf
+# %% ../../nbs/trainers/02_processes.ipynb #fa39923a
 def launch(function: Callable[[Any], None], job: Any, processes: int) -> None:
     """Call `function(job)` in each of several new processes. It must be importable from its module."""
     call = f"import {__name__} as own, {function.__module__} as home; own.serve(home.{function.__name__})"
     meeting = ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={processes}"]
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
+    threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "job.json").write_text(json.dumps(job))
         command = [*launcher, "--no-python", sys.executable, "-P", "-c", call, scratch]

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['demonstration_stage', 'ANCHOR_WORDS', 'SCRATCH_RATE', 'clone_stage', 'run_environment', 'environment_key', 'stored',
-           'play_stored', 'renamed_copies', 'trainable', 'first_policy', 'policy_of']
+           'play_stored', 'renamed_copies', 'check_first_policy', 'first_policy', 'policy_of']
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #66319d3a
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #a0ecf4d8
 import json
 import random
 import re
@@ -18,13 +18,11 @@ from typing import Any
 from irds.engines.models import (
     ModelSource,
     folder_source,
-    load_tokenizer,
-    load_weights,
     model_key,
-    placement,
     quiet_transformers,
     run_model,
     store_model,
+    trainable,
 )
 from .curriculum import Lesson, schedule
 from .sft import Recipe, fine_tune
@@ -113,18 +111,12 @@ def renamed_copies(attempts: Sequence[Attempt], count: int, seed: int) -> list[A
         copies.append(replace(attempt, messages=messages))
     return copies
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #63aca21b
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #7baa4281
 ANCHOR_WORDS = (
     'DIAG(step=earlier, type=wrong_action, cause="a", fix="b")\nOBS(current_step=1, state=stuck)\n'
     "type=param_error type=extra_action type=missing_step type=wrong_query type=other\nDO: a\nAVOID: b"
 )
 SCRATCH_RATE = 3e-3
-
-
-def trainable(run: Run, source: ModelSource) -> tuple[Any, Any]:
-    """A model and its tokenizer. Weights that are trained directly stay in full precision."""
-    device, dtype = placement(run)
-    return load_weights(source, device, dtype if run.settings.lora_rank else "float32"), load_tokenizer(source)
 
 
 def _clone_recipe(run: Run) -> Recipe:
@@ -155,7 +147,7 @@ def _clone(run: Run, entry: Entry) -> dict[str, Any]:
     store_model(entry, model, tokenizer)
     return {"tokens": sum(len(each.input_ids) for each in stream), "loss": losses[-1]}
 
-# %% ../../../nbs/reflection/learning/03_cloning.ipynb #70966f4e
+# %% ../../../nbs/reflection/learning/03_cloning.ipynb #c257c272
 def _clone_inputs(run: Run) -> dict[str, Any]:
     start = model_key(run) if run.settings.model else run.settings.clone_width
     size = run.settings.only("clone_tokens")
@@ -165,10 +157,16 @@ def _clone_inputs(run: Run) -> dict[str, Any]:
 clone_stage = Stage("clone", 1, _clone_inputs, _clone, lambda entry: folder_source(entry.folder))
 
 
+def check_first_policy(run: Run) -> None:
+    if run.settings.model:
+        run_model(run)
+    elif not run.settings.demonstrations:
+        raise IrdsError("give a model, or a number of demonstrations to clone one from")
+
+
 def first_policy(run: Run) -> ModelSource:
     """The run's model, cloned from the teacher first if the settings ask for demonstrations."""
-    if not (run.settings.demonstrations or run.settings.model):
-        raise IrdsError("give a model, or a number of demonstrations to clone one from")
+    check_first_policy(run)
     return clone_stage(run) if run.settings.demonstrations else run_model(run)
 
 

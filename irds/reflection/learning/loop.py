@@ -6,14 +6,15 @@
 __all__ = ['PLAYING', 'LEARNING', 'CURATING', 'REINFORCING', 'ARMS', 'round_stage', 'tasks_to_test', 'arm_stage',
            'equal_token_results', 'check_loop', 'run_loop', 'loop_tables', 'draw_loop']
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #20df3127
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #df2aeb0b
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from ...engines.models import ModelSource, folder_source, frozen_model, model_key, release_model, run_model
+from ...engines.models import ModelSource, folder_source, frozen_model, model_key, release_model
 from irds.reflection.learning.cloning import (
+    check_first_policy,
     environment_key,
     first_policy,
     play_stored,
@@ -26,10 +27,9 @@ from ..profile import json_lines, run_classifier
 from ..testing.arms import REFLECTING_ARMS, repeated_sampling
 from ..testing.compare import compare_logs
 from ..worlds.interface import Attempt, seed_of
-from ...runs.messages import IrdsError, say
+from ...runs.messages import say
 from ...runs.run import Run, Stage
 from ...runs.store import Entry, digest, json_bytes
-from ...runs.style import BLUE, GREEN, GREY, ORANGE, panels, save_figure
 from ...trainers.grpo import grpo_settings
 
 # %% ../../../nbs/reflection/learning/10_loop.ipynb #b27336f1
@@ -112,15 +112,12 @@ def equal_token_results(run: Run, source: ModelSource, number: int, split: str) 
     results = compare_logs(strict, logs, [attempt.trajectory() for attempt in plain])
     return [{"round": number, "split": split, **result} for result in results]
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #b3939da8
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #21270909
 def check_loop(run: Run) -> None:
     """Find the mistakes that would otherwise show only after some rounds."""
     for split in ("train", *(run.settings.test_splits or ("unseen",))):
         run_environment(run).tasks(split)
-    if run.settings.model or not run.settings.demonstrations:
-        if not run.settings.model:
-            raise IrdsError("give a model, or a number of demonstrations to clone one from")
-        run_model(run)
+    check_first_policy(run)
 
 
 def run_loop(run: Run) -> dict[str, Any]:
@@ -152,13 +149,15 @@ def _headline(tests: Sequence[dict[str, Any]]) -> dict[str, str]:
     )
     return {label.format(**test): f"{test['method_success']:.1%}" for test in tests}
 
-# %% ../../../nbs/reflection/learning/10_loop.ipynb #62461f71
+# %% ../../../nbs/reflection/learning/10_loop.ipynb #6805ea2c
 def loop_tables(result: dict[str, Any]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row for each round, and a row for each test."""
     return pd.json_normalize(result["rounds"]), pd.DataFrame(result["tests"]).drop(columns="curve")
 
 
 def draw_loop(result: dict[str, Any], path: Any) -> Any:
+    from irds.runs.style import BLUE, GREEN, GREY, ORANGE, panels, save_figure  # Late, as it takes a second.
+
     rounds, tests = loop_tables(result)
     figure, (learning, budget, testing) = panels(3, width=3.7, height=3.4)
     learning.plot(rounds["round"] - 1, rounds["success"], "o-", color=GREY, label="train rollouts")

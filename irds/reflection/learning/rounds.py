@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['log_run', 'round_tasks', 'Material', 'gather', 'teach', 'play_round']
 
-# %% ../../../nbs/reflection/learning/08_rounds.ipynb #d96e1ed0
+# %% ../../../nbs/reflection/learning/08_rounds.ipynb #f9aa8934
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...engines.models import ModelSource, store_model
-from ..curation import curation, training_lines
-from .cloning import play_stored, policy_of, run_environment, trainable
+from ...engines.models import ModelSource, store_model, trainable
+from ..curation import curation
+from .cloning import play_stored, policy_of, run_environment
 from .curriculum import Lesson, lesson_of, schedule
 from .grpo import Rollouts, reinforce
 from .monitor import Reading, next_budget, read_reflection, within_budget
@@ -23,6 +23,7 @@ from .synthesis import Synthesis, from_anchors, repair
 from .weights import training_template, weighted
 from ..profile import measure, profiled, token_counter
 from ..trajectories import CountTokens, Trajectory
+from ..trl_files import training_lines
 from ..worlds.interface import Attempt, seed_of
 from ...runs.run import Run
 from ...runs.store import Entry

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD', 'sft_stage', 'training_data', 'check_model_folder', 'copy_model']
 
-# %% ../../../nbs/reflection/learning/09_training.ipynb #4a306f10
+# %% ../../../nbs/reflection/learning/09_training.ipynb #2aa4aa9a
 import shutil
 import uuid
 from collections import Counter
@@ -13,15 +13,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...engines.models import load_tokenizer, model_key, release_model, run_model, store_model
-from ..curation import counted, for_training, template_loses, why_ineligible
-from .cloning import trainable
+from ...engines.models import load_tokenizer, model_key, release_model, run_model, store_model, trainable
+from ..curation import counted, for_training, why_ineligible
 from .curriculum import Lesson, lesson_of
 from .rounds import teach
 from .sft import Recipe
 from .weights import chatml_for, training_template, weighted
 from ..profile import profile_stage, profiled
 from ..trajectories import Trajectory
+from ..trl_files import template_loses
 from ...runs.messages import IrdsError
 from ...runs.run import Run, Stage, per_run
 from ...runs.store import Entry, digest
@@ -54,9 +54,9 @@ def _lessons(run: Run, tokenizer: Any, data: Sequence[Trajectory]) -> list[Lesso
 
 
 def _fitting(run: Run, model: Any, data: Sequence[Trajectory], lessons: Sequence[Lesson]) -> list[Lesson]:
-    from irds.reflection.worlds.policy import context_of
+    from irds.engines.models import context_length
 
-    context = context_of(model)
+    context = context_length(model.config)
     too_long = [item for item, lesson in zip(data, lessons, strict=True) if len(lesson.anchored.input_ids) > context]
     if len(too_long) == len(data):
         raise IrdsError(f"{data[0].where}: every trajectory is longer than the model's context of {context:,} tokens")

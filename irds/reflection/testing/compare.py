@@ -6,7 +6,7 @@
 __all__ = ['GENERATED', 'READ', 'NOTE', 'Tasks', 'FEW_TASKS', 'Cost', 'given_count', 'costs_of', 'are_retries', 'runs_of',
            'paired_tasks', 'compare_logs']
 
-# %% ../../../nbs/reflection/testing/01_compare.ipynb #15f8dbd9
+# %% ../../../nbs/reflection/testing/01_compare.ipynb #bd14f955
 import math
 import re
 from collections import Counter
@@ -19,6 +19,7 @@ import numpy as np
 from ..profile import token_counter
 from .curves import RIGHT, Curve, at_tries, equal_token_test, retry_curve, vote_curve
 from ..trajectories import CountTokens, Trajectory, all_texts
+from ...results.comparison import verdict
 from ...runs.messages import IrdsError
 from ...runs.run import Run
 from ...statistics import holm
@@ -188,15 +189,14 @@ def _compare_one(run: Run, method: Sequence[Trajectory], baseline: Sequence[Traj
         "curve": [{"tries": k, "tokens": cost, "success": rate} for k, (cost, rate) in enumerate(points) if k],
     }
 
-# %% ../../../nbs/reflection/testing/01_compare.ipynb #359acc31
+# %% ../../../nbs/reflection/testing/01_compare.ipynb #2cc1e758
 def compare_logs(
     run: Run, methods: Mapping[str, Sequence[Trajectory]], baseline: Sequence[Trajectory]
 ) -> list[dict[str, Any]]:
     """One result for each method, in order."""
     results = [{"method": name, **_compare_one(run, logs, baseline)} for name, logs in methods.items()]
     for result, corrected in zip(results, holm([result["p_value"] for result in results]).tolist(), strict=True):
-        verdict = "no clear difference" if corrected >= 0.05 else "better" if result["difference"] > 0 else "worse"
-        result |= {"p_holm": corrected, "verdict": verdict}
+        result |= {"p_holm": corrected, "verdict": verdict(result["difference"], corrected)}
         if result["baseline_tries"] > 1.05 * len(result["curve"]) and result["reading"] == "past the logs":
             run.note(
                 f"{result['method']} costs about {result['baseline_tries']:.1f} tries, and the baseline's logs stop at "

@@ -106,7 +106,7 @@ class Comparison:
     reading: str  # "on the curve", "below one try" or "past the logs".
     tasks: int
 
-# %% ../../../nbs/reflection/testing/00_curves.ipynb #364b33fa
+# %% ../../../nbs/reflection/testing/00_curves.ipynb #008b6684
 def equal_token_test(success: ArrayLike, tokens: ArrayLike, curve: Curve, seed: int = 0) -> Comparison:
     """`success` and `tokens` are the method's means on each task, in the order of the curve's rows."""
     won, paid = np.asarray(success, dtype=np.float64), np.asarray(tokens, dtype=np.float64)
@@ -135,6 +135,8 @@ def equal_token_test(success: ArrayLike, tokens: ArrayLike, curve: Curve, seed: 
         else "on the curve"
     )
     interval = max(-1.0, found.ci_low), min(1.0, found.ci_high)
-    means = won.mean(), rival.mean(), cost, rival_paid.mean(), tries
+    # A baseline that has solved every task stops there, however much more it may spend.
+    used = (costs[-1], last) if is_past and rates[-1] == 1 else (rival_paid.mean(), tries)
+    means = won.mean(), rival.mean(), cost, *used
     rate = float(wins / (wins + losses)) if wins + losses > 1e-12 else 0.5
     return Comparison(found.mean, *interval, rate, found.p_value, *map(float, means), reading, len(won))  # type: ignore[call-arg, arg-type]

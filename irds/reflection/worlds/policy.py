@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SMALL_TEMPLATE', 'PIECE', 'word_tokenizer', 'blank_model', 'Stream', 'render', 'between_replies', 'command_guide',
-           'context_of', 'fitted', 'ModelPolicy']
+           'fitted', 'ModelPolicy']
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #c91d84f9
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #9b0db4eb
 import re
 import string
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ...engines.interface import Past, Request, Sampling
 from ...engines.local import sample, stop_tokens
+from ...engines.models import context_length
 from ...engines.prompts import Prompting, encode_prompt
 from ..trajectories import Message
 from .interface import ACTION, Attempt, Turn, seed_of
@@ -106,13 +107,9 @@ def command_guide(tokenizer: Any, commands: Sequence[list[int]], is_acting: bool
 
     return guide
 
-# %% ../../../nbs/reflection/worlds/04_policy.ipynb #e5c0ab00
-def context_of(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**30
-
-
+# %% ../../../nbs/reflection/worlds/04_policy.ipynb #45fdb48e
 def fitted(ids: list[int], model: Any, max_new_tokens: int) -> list[int]:
-    if (room := (context := context_of(model)) - max_new_tokens) < 8:
+    if (room := (context := context_length(model.config)) - max_new_tokens) < 8:
         raise IrdsError(f"max_new_tokens leaves no room in the model's context of {context:,} tokens; lower it")
     return ids if len(ids) <= room else ids[: room // 2] + ids[room // 2 - room :]
 
