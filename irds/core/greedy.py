@@ -88,7 +88,7 @@ class _Pool:
         fresh = np.argpartition(-bounds[:done], size - 1)[:size]
         return np.sort(rows[fresh]), float(bounds[best[size]])
 
-# %% ../../nbs/core/01_greedy.ipynb #4d34c871
+# %% ../../nbs/core/01_greedy.ipynb #a6d35af3
 def _pick_block(
     whitened: Array,
     signatures: NDArray[np.float32],
@@ -100,13 +100,15 @@ def _pick_block(
     """Up to `most` picks, and their gains, while those reach `floor`. With `sure`, the first is taken regardless."""
     leverage, terms = np.vecdot(whitened, whitened), np.empty((len(whitened), len(whitened)))
     chosen, found, has_twins = list[int](), list[float](), bool(signatures.shape[1])
+    products = whitened @ whitened.T if len(whitened) <= 256 else None  # Few rows of a larger one would be read.
     for done in range(min(most, len(whitened))):
         scores = np.where(leverage > -np.inf, discounted_gain(leverage, closeness), -1) if has_twins else leverage
         own = max(float(leverage[best := int(scores.argmax())]), 0)
         gain = float(scores[best]) if has_twins else math.log1p(own)
         if gain < floor and (done or not sure):
             break
-        terms[done] = term = (whitened @ whitened[best] - terms[:done, best] @ terms[:done]) / math.sqrt(1 + own)
+        own_products = whitened @ whitened[best] if products is None else products[best]
+        terms[done] = term = (own_products - terms[:done, best] @ terms[:done]) / math.sqrt(1 + own)
         leverage -= term * term
         leverage[best] = -np.inf
         if has_twins:
