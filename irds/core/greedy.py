@@ -42,7 +42,7 @@ def lengths_and_error(rows: NDArray[Any], norms: Array, matrix: Array) -> tuple[
     error = 2e-6 * np.linalg.norm(matrix) if rows.dtype == np.float32 else 0
     return np.sqrt(np.einsum("ij,ij->j", product, product), dtype=np.float64), error * norms
 
-# %% ../../nbs/core/01_greedy.ipynb #c8c8e21e
+# %% ../../nbs/core/01_greedy.ipynb #272f616f
 CHUNK, SATURATED = 1024, 0.85  # 0.85 ** 4 is over a half.
 
 
@@ -62,7 +62,7 @@ class _Pool:
 
     def _refresh(self, rows: Indices, whiten: Array) -> Array:
         behind = rows[self.closeness[rows] < SATURATED] if self.twins.shape[1] else rows[:0]
-        for first in np.unique(self.compared[behind]).tolist():
+        for first in set(self.compared[behind].tolist()):
             group = behind[self.compared[behind] == first]
             signatures = self.twins[group].astype(np.float32)
             for start in range(first, self.count, 4 * CHUNK):
