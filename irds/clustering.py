@@ -114,7 +114,7 @@ def signatures(mass: Any, seed: int = 0) -> Matrix:
     )
     return unit_rows(short - short.mean(0))
 
-# %% ../nbs/05_clustering.ipynb #cf576575
+# %% ../nbs/05_clustering.ipynb #a16bec02
 @dataclass(frozen=True)
 class Motifs:
     """A name and a clarity for each motif; a motif for each latent; coordinates and a signature for each problem."""
@@ -145,7 +145,7 @@ def _load(entry: Entry) -> Motifs:
 
 
 motif_stage = Stage(
-    "motifs", 3, lambda run: {"codes": code_stage, **run.settings.only("motifs", "seed")}, _build, _load
+    "motifs", 4, lambda run: {"codes": code_stage, **run.settings.only("motifs", "seed")}, _build, _load
 )
 
 

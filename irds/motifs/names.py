@@ -44,13 +44,20 @@ def prose_words(text: str) -> list[str]:
     words = [word.casefold() for word in WORD.findall(NOT_CONTENT.sub(" ", text[:4000])) if not _names_points(word)]
     return [SPOKEN.get(word, word) for word in words]
 
-# %% ../../nbs/motifs/01_names.ipynb #2e3456f8
+# %% ../../nbs/motifs/01_names.ipynb #5aa4e1c0
+def _best_words(scores: NDArray[np.float32], vocabulary: NDArray[np.str_], count: int) -> list[int]:
+    stems: dict[str, int] = {}
+    for word in np.argsort(-scores, kind="stable")[: 4 * count]:
+        if scores[word] > 0.4 * max(scores.max(), 0) and len(stems) < count:
+            stems.setdefault(vocabulary[word].removesuffix("s")[:6], word)  # "root" and "roots" are one word.
+    return list(stems.values())
+
+
 def name_motifs(coordinates: NDArray[np.float32], texts: Sequence[str], words: int = 3) -> pd.DataFrame:
     """A name and a clarity for each column of `coordinates`."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, CountVectorizer
 
-    dull = ENGLISH_STOP_WORDS | FILLER
-    documents = [[word for word in prose_words(text) if word not in dull] for text in texts]
+    documents = [[word for word in prose_words(text) if word not in ENGLISH_STOP_WORDS] for text in texts]
     table = pd.DataFrame({"name": [f"motif {index}" for index in range(coordinates.shape[1])], "clarity": 0.0})
     if not any(documents):
         return table
@@ -60,11 +67,11 @@ def name_motifs(coordinates: NDArray[np.float32], texts: Sequence[str], words: i
     standard = (coordinates - coordinates.mean(0)) / (coordinates.std(0) + 1e-9)
     # The 2 / n shrinks rare words, which can correlate with anything by luck.
     correlation = (present.T @ standard).T / len(texts) / np.sqrt(share * (1 - share) + 2 / len(texts))
+    is_content, top = np.array([word not in FILLER for word in vocabulary]), min(max(3, len(texts) // 100), len(texts))
     for index, scores in enumerate(correlation):
-        stems: dict[str, int] = {}
-        for word in np.argsort(-scores, kind="stable")[: 4 * words]:
-            if scores[word] > 0.4 * max(scores.max(), 0) and len(stems) < words:
-                stems.setdefault(vocabulary[word].removesuffix("s")[:6], word)  # "root" and "roots" are one word.
-        if chosen := list(stems.values()):
+        holders = present[np.argpartition(-coordinates[:, index], top - 1)[:top]].getnnz(axis=0)
+        if not holders[chosen := _best_words(scores * is_content, vocabulary, words)].any():
+            chosen = _best_words(scores * (2 * holders > top), vocabulary, words)
+        if chosen:
             table.loc[index] = [", ".join(vocabulary[chosen]), float(scores[chosen].sum() / words)]
     return table

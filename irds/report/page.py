@@ -92,7 +92,7 @@ outcomes</tr>
 {% endif %}
 """
 
-# %% ../../nbs/report/05_page.ipynb #425e59b6
+# %% ../../nbs/report/05_page.ipynb #5b47d0d2
 GOLDS = """{% if suspects is not none %}
 <h2 id="golds">Suspected wrong golds</h2>
 <p>{{ "{:,}".format(suspects | length) }} problems were never solved although the rollouts agree on another answer or,
@@ -108,7 +108,7 @@ is too few to judge.{% endif %}
 <td class="quote">{{ line.gold | truncate(80) }}
 <td class="muted" style="width: 16rem">{% if line.agreement > 0 %}{{ line.agreement | percent }} of rollouts said
 {{ line.model_answer | truncate(80) }}.{% endif %}
-{% if line.predicted_rate >= 0 %}Its motifs predict a pass rate of {{ line.predicted_rate | percent }}.{% endif %}</tr>
+{% if line.predicted_rate >= 0 %} Its motifs predict a pass rate of {{ line.predicted_rate | percent }}.{% endif %}</tr>
 {% endfor %}</table>{% endif %}
 {% endif %}
 """
