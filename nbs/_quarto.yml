@@ -6,7 +6,7 @@ format:
     theme: cosmo
     toc: true
     code-overflow: wrap
-    html-math-method: mathml  # The browser draws it, so the site needs no other host.
+    html-math-method: mathml  # The browser draws it, so formulas show offline too.
 
 website:
   navbar:

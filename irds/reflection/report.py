@@ -106,7 +106,7 @@ def pieces(trajectory: Trajectory, index: int) -> Iterator[tuple[str, str]]:
         yield "", f"{_shortened(text[position:])}\n"
     yield from (("call", f"{_shortened(call_text(call))}\n") for call in acting_calls(message))
 
-# %% ../../nbs/reflection/16_report.ipynb #9246787e
+# %% ../../nbs/reflection/16_report.ipynb #081a0435
 SHOWN = 12
 REPORT = """<style>
 .diagnostic { background: #bfe8da } .confirmatory { background: #cfe4f5 } .exploratory { background: #fbe3b0 }
@@ -118,7 +118,8 @@ REPORT = """<style>
 <ul class="muted">{% for note in notes %}<li>{{ note }}</li>{% endfor %}</ul>
 {% if effects %}
 <h2>What curation changed</h2>
-<p>The first three rows are the same trajectories. Scores are means over trajectories.</p>
+<p>The first three rows are the same trajectories. Scores are means over trajectories. RTBE is the share of tokens
+that are diagnoses, and RTBE+ weights each diagnosis by the evidence that its fix helps.</p>
 <table><tr><th>
 {% for name in ("Trajectories", "Tokens", "RTBE", "RTBE+", "RTBE of agent text", "Diagnoses per 1,000 tokens") %}
 <th class="number">{{ name }}{% endfor %}</tr>
