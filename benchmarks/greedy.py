@@ -76,7 +76,7 @@ def volume(rows, budget):
 
 
 def against(peer, size, budget):
-    # Ours takes under a second, in which the machine's noise is a quarter, so it is the median of five processes.
+    # Ours takes under a second, which a machine's noise can change by half, so it is the median of five processes.
     mine = sorted((timed(ours, size, budget) for _ in range(5)), key=lambda each: each.seconds)[2]
     theirs = timed(peer, size, budget)
     shared = len(set(mine.result.indices) & set(theirs.result)) / budget
